@@ -1,0 +1,1 @@
+"""The options as dataclasses, and their rules. Nothing here imports an ML library or Hydra."""

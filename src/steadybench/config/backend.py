@@ -1,0 +1,76 @@
+"""The keys that every backend has."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from steadybench.config.schema import Group, option
+from steadybench.config.tasks import task_name
+from steadybench.config.values import at_least, index_list, one_of
+from steadybench.errors import Unsupported
+from steadybench.result import Notice
+
+# Loader arguments that have a key of their own, which the rules and the labels rely on.
+_OWN_KEYS = {
+    "dtype": "backend.torch_dtype",
+    "torch_dtype": "backend.torch_dtype",
+    "device_map": "backend.device_map",
+    "tp_plan": "backend.tp_plan",
+    "quantization_config": "backend.quantization_config",
+    "load_in_4bit": "quantization=bnb_4bit",
+    "load_in_8bit": "quantization=bnb_8bit",
+}
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", value.lower()):
+        raise ValueError("Valid choices: cpu, cuda, cuda:N, mps.")
+    return value.lower()
+
+
+def _seed(value: int) -> int:
+    if not 0 <= value < 2**32:
+        raise ValueError(f"It must be from 0 to {2**32 - 1}.")
+    return value
+
+
+@dataclass(kw_only=True)
+class BackendConfig(Group):
+    """The library that runs the model."""
+
+    prefix: ClassVar[str] = "backend."
+    implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
+    distribution: ClassVar[str]  # the package whose version `version` is
+
+    model: str | None = option(
+        None, "A hub name or a folder. The short way to set `model.name_or_path`, and it wins over that key."
+    )
+    task: str | None = option(None, "The task, by its hub name. Inferred from the model's files.", task_name)
+    processor: str | None = option(None, "Where the tokenizer or processor comes from. The model's own by default.")
+    library: str | None = option(None, "The library of the model. Only `transformers`.", one_of("transformers"))
+    model_type: str | None = option(None, "Read from the model. If set, a model of another type is refused.")
+    version: str | None = option(None, "The backend library's installed version. If set, another is refused.")
+    device: str | None = option(
+        None, "`cpu`, `cuda`, `cuda:N` or `mps`. `cuda` if there is one, else `cpu`. An absent one is refused.", _device
+    )
+    device_ids: Any = option(None, 'The GPUs that the worker may see: `0`, `"0,1"` or a list.', index_list)
+    seed: int = option(42, "Seeds the inputs, sampling and any random weights.", _seed)
+    intra_op_num_threads: int | None = option(None, "Threads inside one operator.", at_least(1))
+    inter_op_num_threads: int | None = option(None, "Threads that run operators side by side.", at_least(1))
+    model_kwargs: dict[str, Any] = option(
+        dict, "Passed to the model's loader: `revision`, `token`, `trust_remote_code`, … A token is never stored."
+    )
+    processor_kwargs: dict[str, Any] = option(dict, "Passed to the loader of the tokenizer or processor.")
+
+    def resolve(self) -> Iterator[Notice]:
+        for argument, key in _OWN_KEYS.items():
+            if argument in self.model_kwargs:
+                raise Unsupported(f"backend.model_kwargs.{argument} is refused. Use {key} instead.")
+        index = (self.device or "").partition(":")[2]
+        if index and self.device_ids and int(index) >= len(self.device_ids):
+            raise Unsupported(
+                f"backend.device={self.device} counts within backend.device_ids={self.device_ids}, "
+                f"so it must be from cuda:0 to cuda:{len(self.device_ids) - 1}."
+            )
+        yield from ()

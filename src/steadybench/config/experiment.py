@@ -1,0 +1,144 @@
+"""One point: the root keys and a choice from each group."""
+
+import copy
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from steadybench import redact
+from steadybench.config.backend import BackendConfig
+from steadybench.config.launcher import LauncherConfig, ProcessConfig
+from steadybench.config.model import ModelConfig, PretrainedConfig
+from steadybench.config.pytorch import PyTorchConfig
+from steadybench.config.quantization import NoQuantization, QuantizationConfig
+from steadybench.config.scenario import InferenceConfig, ScenarioConfig
+from steadybench.config.schema import Group, Section, default_of, option
+from steadybench.errors import Unsupported
+from steadybench.result import Notice
+
+GROUPS: dict[str, type[Group]] = {
+    "backend": BackendConfig,
+    "model": ModelConfig,
+    "quantization": QuantizationConfig,
+    "scenario": ScenarioConfig,
+    "launcher": LauncherConfig,
+}
+# These repeat another key or change no measurement. Raising a timeout must not turn a point into a new one.
+_NOT_IDENTITY = ("backend.model", "quantization.target_dtype", "launcher.timeout")
+_SLUG_LENGTH = 64
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested maps as one map with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _changes(section: Section) -> Iterator[tuple[str, Any]]:
+    for item in fields(section):
+        value = getattr(section, item.name)
+        if isinstance(value, Section):
+            yield from _changes(value)
+        elif value != default_of(item) and value != item.metadata.get("implied", default_of(item)):
+            yield from flatten({item.name: value}, section.prefix).items()
+
+
+@dataclass(kw_only=True)
+class Experiment(Section):
+    """Plain, validated data. `from_dict` is the way to build one."""
+
+    name: str | None = option(None, "The run's name: the config's name, or the model's when no config is named.")
+    output_dir: str | None = option(None, "Everything that a command writes goes under it. `runs/<name>` by default.")
+    resume: bool = option(
+        False, "Skip points that have an `ok` result for the same config, model files, libraries and hardware."
+    )
+    print_report: bool = option(True, "Print the table on standard output.")
+    log_report: bool = option(True, "Append the table to `bench.log` in the output folder.")
+    backend: BackendConfig = option(PyTorchConfig, "")
+    model: ModelConfig = option(PretrainedConfig, "")
+    quantization: QuantizationConfig = option(NoQuantization, "")
+    scenario: ScenarioConfig = option(InferenceConfig, "")
+    launcher: LauncherConfig = option(ProcessConfig, "")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.asked: dict[str, Any] = {}  # what it was built from, secrets included; a worker rebuilds it from this
+        self.notices: list[Notice] = []
+        self.refusal: str | None = None  # why this combination cannot run
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Self:
+        """Raises ConfigError for a wrong key or value. A refused combination is kept in `refusal`."""
+        redact.remember(data)
+        experiment = super().from_dict(copy.deepcopy(data))
+        experiment.asked = data
+        try:
+            experiment.notices = list(experiment.resolve())
+        except Unsupported as refusal:
+            experiment.refusal = str(refusal)
+        return experiment
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return {name: getattr(self, name) for name in GROUPS}
+
+    def resolve(self) -> Iterator[Notice]:
+        yield from self.model.resolve_with(self)
+        for group in self.groups.values():
+            group.refuse_foreign_keys()
+            yield from group.resolve()
+        for name in ("backend", "quantization", "scenario", "launcher"):
+            yield from getattr(self, name).resolve_with(self)
+
+    @property
+    def folder(self) -> Path:
+        """The output folder."""
+        return (
+            Path(os.path.expanduser(self.output_dir)) if self.output_dir else Path("runs", slug(self.name or "bench"))
+        )
+
+    def stored(self) -> dict[str, Any]:
+        """The resolved config, without secrets."""
+        data: dict[str, Any] = asdict(self) | {"output_dir": str(self.folder)}
+        for name, group in self.groups.items():
+            data[name] |= group.foreign
+        stored: dict[str, Any] = redact.redacted(data)
+        return stored
+
+    def settings(self) -> dict[str, Any]:
+        """What makes this point the point that it is: each group's choice, and each key that is not at its default.
+
+        Defaults are left out so that a release that adds an option still recognises older results.
+        """
+        settings: dict[str, Any] = {}
+        for name, group in self.groups.items():
+            settings |= {f"{name}.name": group.name, **dict(_changes(group)), **flatten(group.foreign, group.prefix)}
+        return {
+            key: redact.redacted(value)
+            for key, value in settings.items()
+            if key not in _NOT_IDENTITY and not redact.is_secret(key.rpartition(".")[2], value)
+        }
+
+    def point(self) -> str:
+        """A name that the same settings always give, fit for a folder: a readable part, then a hash."""
+        settings = self.settings()
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+        parts = [os.path.basename(str(settings.get("model.name_or_path", self.model.name)))[:40]]
+        if not isinstance(self.quantization, NoQuantization):
+            parts.append(self.quantization.name)
+        for key, value in sorted(settings.items(), key=lambda item: "input_shapes" not in item[0]):
+            if key.startswith(("backend.", "scenario.")) and not key.endswith(".name"):
+                parts.append(str(value) if key == "backend.torch_dtype" else f"{key.rpartition('.')[2]}-{value}")
+        return f"{slug('_'.join(parts))}-{digest}"
+
+
+def slug(text: str) -> str:
+    """Text as a short folder name that is safe on any file system and in any shell."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:_SLUG_LENGTH].strip("-._") or "point"

@@ -1,0 +1,81 @@
+"""How the weights are quantized."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from steadybench.config.schema import Group, not_applicable, option
+from steadybench.config.values import at_least, dtype, one_of
+from steadybench.errors import Unsupported
+from steadybench.result import Notice
+
+_FLOATS = dtype("float32", "float16", "bfloat16")
+
+
+@dataclass(kw_only=True)
+class QuantizationConfig(Group):
+    prefix: ClassVar[str] = "quantization."
+
+
+@dataclass(kw_only=True)
+class NoQuantization(QuantizationConfig):
+    """Leaves the weights as the checkpoint has them."""
+
+    _target_: str = "steadybench.config.quantization.NoQuantization"
+    name: str = "none"
+
+
+@dataclass(kw_only=True)
+class BnbConfig(QuantizationConfig):
+    """bitsandbytes, on CUDA or the CPU. `bnb_8bit`, `bnb_4bit` and `bnb_nf4` are ready choices built on it."""
+
+    _target_: str = "steadybench.config.quantization.BnbConfig"
+    name: str = "bnb"
+
+    load_in_8bit: bool = option(False, "LLM.int8. Exactly one of this and `load_in_4bit` must be true.")
+    load_in_4bit: bool = option(False, "4-bit weights.")
+    llm_int8_threshold: float = option(
+        6.0, "8-bit only: activations above it are computed in 16 bits. 0 turns that off.", at_least(0)
+    )
+    bnb_4bit_quant_type: str = option("fp4", "`fp4` or `nf4`.", one_of("fp4", "nf4"))
+    bnb_4bit_use_double_quant: bool = option(False, "Quantize the 4-bit scales too.")
+    bnb_4bit_compute_dtype: str = option("float16", "`float32`, `float16` or `bfloat16`.", _FLOATS)
+    torch_dtype: str | None = option(
+        None,
+        "The dtype of what stays unquantized: `float16` for 8-bit, the compute dtype for 4-bit. "
+        "`backend.torch_dtype` sets it too; two different values are refused.",
+        dtype("float32", "float16", "bfloat16", "auto"),
+    )
+    skip_modules: list[str] | None = option(
+        None,
+        "Modules that stay unquantized, each by its full path or its last parts (`down_proj`). "
+        "A name that matches nothing is refused. The output head always stays unquantized.",
+    )
+    keep_in_fp32_modules: list[str] | None = option(None, "Like `skip_modules`, and they run in float32.")
+    target_dtype: str | None = option(None, "Derived: `int8` or `int4`.", one_of("int8", "int4"))
+
+    def resolve(self) -> Iterator[Notice]:
+        if self.load_in_8bit == self.load_in_4bit:
+            raise Unsupported(
+                "Exactly one of quantization.load_in_8bit and quantization.load_in_4bit must be true. "
+                "The ready choices set them: quantization=bnb_8bit, bnb_4bit, bnb_nf4 or none."
+            )
+        target = "int8" if self.load_in_8bit else "int4"
+        if self.target_dtype not in (None, target):
+            raise Unsupported(f"quantization.target_dtype is derived, and is {target} here. Remove it.")
+        self.target_dtype = target
+        if self.load_in_4bit and self.changed("llm_int8_threshold"):
+            yield not_applicable("quantization.llm_int8_threshold", "it is for 8-bit, and this is 4-bit")
+        if self.load_in_8bit:
+            for key in self.changed("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"):
+                yield not_applicable(f"quantization.{key}", "it is for 4-bit, and this is 8-bit")
+
+    def adopt_dtype(self, backend_dtype: str | None) -> None:
+        """Settle the dtype of what stays unquantized."""
+        if backend_dtype and self.torch_dtype and backend_dtype != self.torch_dtype:
+            raise Unsupported(
+                f"backend.torch_dtype={backend_dtype} and quantization.torch_dtype={self.torch_dtype} both set "
+                "the dtype of the unquantized weights. Keep one, or make them equal."
+            )
+        default = "float16" if self.load_in_8bit else self.bnb_4bit_compute_dtype
+        self.torch_dtype = self.torch_dtype or backend_dtype or default

@@ -1,0 +1,90 @@
+"""What is measured, and for how long."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from steadybench.config.schema import Group, not_applicable, option
+from steadybench.config.shapes import InputShapes
+from steadybench.config.values import at_least, coerce, one_of
+from steadybench.errors import ConfigError, Unsupported
+from steadybench.result import Notice
+
+NEW_TOKENS = 32
+_LENGTH_KEYS = ("max_new_tokens", "min_new_tokens")
+_ENDS_EARLY = ("max_length", "min_length", "max_time", "stop_strings", "stopping_criteria")
+
+
+def _warmup(value: int | str) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    if isinstance(value, str) or value < 0:
+        raise ValueError("Valid choices: auto, or a whole number from 0.")
+    return value
+
+
+def _generate_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for key in kwargs.keys() & _LENGTH_KEYS:
+        try:
+            kwargs[key] = at_least(1)(coerce(kwargs[key], int))
+        except ValueError as error:
+            raise ConfigError(f"scenario.generate_kwargs.{key}={kwargs[key]} is not valid. {error}") from None
+    return kwargs
+
+
+@dataclass(kw_only=True)
+class ScenarioConfig(Group):
+    prefix: ClassVar[str] = "scenario."
+    implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
+
+    trials: int = option(1, "Fresh processes for each point. Two or more give an interval.", at_least(1))
+
+
+@dataclass(kw_only=True)
+class InferenceConfig(ScenarioConfig):
+    """Times forward or generate calls on random inputs, and measures their memory."""
+
+    implementation: ClassVar[str] = "steadybench.runtime.scenarios.inference.Inference"
+
+    _target_: str = "steadybench.config.scenario.InferenceConfig"
+    name: str = "inference"
+
+    method: str = option(
+        "auto", "`forward` or `generate`. `auto` generates when the task does.", one_of("auto", "forward", "generate")
+    )
+    input_shapes: InputShapes = option(InputShapes, "The size of the inputs; see below.")
+    new_tokens: int | None = option(
+        None,
+        "Exactly this many tokens are generated. `generate_kwargs.max_new_tokens` and `min_new_tokens` set it too.",
+        at_least(1),
+        implied=NEW_TOKENS,
+    )
+    warmup_runs: int | str = option(
+        "auto", "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.", _warmup
+    )
+    iterations: int = option(10, "The fewest timed calls in a trial.", at_least(1))
+    duration: float = option(3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0))
+    latency: bool = option(True, "Time the calls.")
+    memory: bool = option(True, "Measure memory, in a pass of its own.")
+    forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
+    generate_kwargs: dict[str, Any] = option(
+        dict, "Passed to each generate call. Decoding is greedy unless they say otherwise.", _generate_kwargs
+    )
+
+    def resolve(self) -> Iterator[Notice]:
+        if not (self.latency or self.memory):
+            raise Unsupported("scenario.latency and scenario.memory are both false. Set at least one to true.")
+        for key in self.generate_kwargs.keys() & _ENDS_EARLY:
+            raise Unsupported(
+                f"scenario.generate_kwargs.{key} is refused, because every call must generate the same number of "
+                "tokens. Use scenario.new_tokens instead."
+            )
+        lengths = {f"generate_kwargs.{key}": self.generate_kwargs.get(key) for key in _LENGTH_KEYS}
+        given = {key: count for key, count in {"new_tokens": self.new_tokens, **lengths}.items() if count}
+        if len(set(given.values())) > 1:
+            listed = " and ".join(f"scenario.{key}={count}" for key, count in given.items())
+            raise Unsupported(f"{listed} differ, and a call generates one exact number of tokens. Keep one.")
+        self.new_tokens = next(iter(given.values()), NEW_TOKENS)
+        if not self.latency:
+            for key in self.changed("iterations", "duration"):
+                yield not_applicable(f"scenario.{key}", "scenario.latency is false")

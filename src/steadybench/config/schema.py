@@ -1,0 +1,154 @@
+"""What every config dataclass shares: documented fields, checked values, and building through `_target_`."""
+
+import importlib
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from steadybench.config.values import coerce
+from steadybench.errors import ConfigError, Unsupported, suggest
+from steadybench.result import Notice
+
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
+
+
+def option(default: Any, doc: str, parse: Callable[[Any], Any] | None = None, *, implied: Any = MISSING) -> Any:
+    """A documented field.
+
+    `default` is a value or a factory. `parse` checks and normalises a value that is not None, and raises
+    ValueError with the way out. `implied` is what None stands for, where the rules must tell unset from set.
+    """
+    metadata = {"doc": doc, "parse": parse, "implied": implied}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def default_of(item: Field[Any]) -> Any:
+    return item.default if item.default_factory is MISSING else item.default_factory()
+
+
+def locate(path: str) -> Any:
+    """The object at a dotted path."""
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def not_applicable(key: str, reason: str) -> Notice:
+    return {"code": "not_applicable", "message": f"{key} does not apply: {reason}."}
+
+
+_hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
+_field_names: Callable[[Any], list[str]] = cache(lambda cls: [item.name for item in fields(cls)])
+
+
+@dataclass(kw_only=True)
+class Section:
+    """A block of options. Values are checked one by one when it is built, and together by `resolve`."""
+
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            setattr(self, item.name, self.read(item.name, getattr(self, item.name)))
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [name for name in _field_names(cls) if name != "_target_"]
+
+    @classmethod
+    def require_key(cls, name: str) -> None:
+        if name not in _field_names(cls):
+            raise ConfigError(f"Unknown key {cls.prefix}{name}. {suggest(name, cls.key_names(), 'keys')}")
+
+    @classmethod
+    def read(cls, name: str, value: Any) -> Any:
+        """The checked and normalised value of one key."""
+        hint, parse = _hints(cls)[name], cls.__dataclass_fields__[name].metadata.get("parse")
+        if isinstance(hint, type) and issubclass(hint, Section):
+            return value if isinstance(value, hint) else hint.from_dict({} if value is None else value)
+        try:
+            coerced = coerce({} if value is None and typing.get_origin(hint) is dict else value, hint)
+            return parse(coerced) if parse and coerced is not None else coerced
+        except ValueError as error:
+            shown = "null" if value is None else value
+            raise ConfigError(f"{cls.prefix}{name}={shown} is not valid. {error}") from None
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Self:
+        if not isinstance(data, Mapping):
+            known = suggest(data, cls.key_names(), "keys")
+            raise ConfigError(f"{cls.prefix.rstrip('.')} must be a map of options, not {data!r}. {known}")
+        for name in data:
+            cls.require_key(str(name))
+        return cls(**data)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the named keys, or of all keys, that are not at their default."""
+        specs = self.__dataclass_fields__
+        return [name for name in names or self.key_names() if getattr(self, name) != default_of(specs[name])]
+
+    def resolve(self) -> Iterator[Notice]:
+        """Fill in derived values and yield notices. Raises Unsupported for a combination that cannot work."""
+        yield from ()
+
+
+@dataclass(kw_only=True)
+class Group(Section):
+    """One choice of a Hydra group. `_target_` names its class, so another package can add a choice."""
+
+    _target_: str = ""
+    name: str = option("", "The name of this choice.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.foreign: dict[str, Any] = {}  # keys that belong to another choice of the group
+
+    @classmethod
+    def choices(cls) -> list[type[Self]]:
+        """Every loaded choice of this group."""
+        found = [choice for child in cls.__subclasses__() for choice in child.choices()]
+        return [cls, *found] if cls.__dict__.get("_target_") else found
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Self:
+        if not isinstance(data, Mapping):
+            group = cls.prefix.rstrip(".")
+            raise ConfigError(
+                f"{group} holds options, so it cannot be {data!r}. "
+                f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'."
+            )
+        target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
+        siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
+        built = super(Group, target).from_dict({key: value for key, value in data.items() if key not in siblings})
+        built.foreign = {key: value for key, value in data.items() if key in siblings}
+        return built
+
+    @classmethod
+    def _locate(cls, path: str) -> type[Self]:
+        try:
+            target = locate(path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(
+                f"{cls.prefix}_target_={path} cannot be imported: {error}. Install its package, or correct the path."
+            ) from None
+        if not (isinstance(target, type) and issubclass(target, cls)):
+            raise ConfigError(f"{cls.prefix}_target_={path} must name a subclass of {cls.__module__}.{cls.__name__}.")
+        return target
+
+    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        """Like `resolve`, for the rules that involve other groups. Every group's `resolve` has run before it."""
+        yield from ()
+
+    def refuse_foreign_keys(self) -> None:
+        group = self.prefix.rstrip(".")
+        base = next(cls for cls in type(self).__mro__ if Group in cls.__bases__)
+        assert issubclass(base, Group)
+        for key in self.foreign:
+            owners = [f"{group}={choice.name}" for choice in base.choices() if key in choice.key_names()]
+            raise Unsupported(
+                f"{self.prefix}{key} is not a key of {group}={self.name}. Remove it, or choose {' or '.join(owners)}."
+            )

@@ -1,0 +1,118 @@
+"""Reading single values as people write them."""
+
+import math
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from steadybench.errors import suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+_NOUNS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list, such as [a,b]",
+    dict: "a map, such as {key:value}",
+}
+_BYTE_UNITS: dict[str, int] = {"": 1, **{p: 1000 ** (i + 1) for i, p in enumerate("kmgt")}} | {
+    f"{p}i": 1024 ** (i + 1) for i, p in enumerate("kmgt")
+}
+
+
+def coerce(value: Any, hint: Any) -> Any:
+    """`value` as the annotated type. Raises ValueError with what was expected."""
+    kinds = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
+    if Any in kinds or (value is None and type(None) in kinds):
+        return value
+    kinds = tuple(kind for kind in kinds if kind is not type(None))
+    for kind in kinds:
+        try:
+            return _as(value, kind)
+        except (ValueError, KeyError, OverflowError):
+            continue
+    raise ValueError(f"It must be {' or '.join(_NOUNS[typing.get_origin(kind) or kind] for kind in kinds)}.")
+
+
+def _as(value: Any, kind: Any) -> Any:
+    origin = typing.get_origin(kind) or kind
+    if origin is dict and isinstance(value, Mapping):
+        return {str(key): coerce(item, typing.get_args(kind)[1]) for key, item in value.items()}
+    if origin is list and isinstance(value, list | tuple):
+        return [coerce(item, typing.get_args(kind)[0]) for item in value]
+    if origin is bool:
+        return _BOOLEANS[str(value).lower()]
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        if origin is str:
+            return str(value)
+        if origin is float and math.isfinite(float(value)):
+            return float(value)
+        if origin is int and float(value).is_integer():
+            return value if isinstance(value, int) else int(float(value))
+    raise ValueError(value)
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    """A parser that takes a choice in any letter case and returns it as listed."""
+    by_lower = {choice.lower(): choice for choice in choices}
+
+    def parse(value: str) -> str:
+        if value.lower() not in by_lower:
+            raise ValueError(suggest(value, choices))
+        return by_lower[value.lower()]
+
+    return parse
+
+
+def canonical_dtype(value: str) -> str:
+    return _DTYPES.get(value.lower().removeprefix("torch."), value)
+
+
+def dtype(*choices: str) -> Callable[[str], str]:
+    """A parser for `float16`, `fp16`, `FP16`, `torch.float16` and the like."""
+    pick = one_of(*choices)
+    return lambda value: pick(canonical_dtype(value))
+
+
+def at_least(minimum: float) -> Callable[[Any], Any]:
+    def parse(value: float) -> float:
+        if value < minimum:
+            raise ValueError(f"It must be {minimum} or more.")
+        return value
+
+    return parse
+
+
+def positive(value: float) -> float:
+    if value <= 0:
+        raise ValueError("It must be above 0.")
+    return value
+
+
+def index_list(value: Any) -> list[int]:
+    """Device or core numbers from `0`, `"0,1"`, `"0-3"` or a list."""
+    indices: list[int] = []
+    for part in value if isinstance(value, list | tuple) else str(value).split(","):
+        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", str(part).strip())
+        if not match:
+            raise ValueError("Give a number, a range such as 0-3, or a list such as [0,1].")
+        indices += range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not indices or len(set(indices)) < len(indices):
+        raise ValueError("Name at least one, and none twice.")
+    return indices
+
+
+def byte_count(value: Any) -> int:
+    """Bytes from `2GiB`, `1.5 GB` or a plain number."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)\s*([kmgt]i?)?b?", str(value).strip().lower())
+    if not match:
+        raise ValueError("Give a size such as 512MiB, 2GiB or 1.5GB, or a number of bytes.")
+    return round(float(match[1]) * _BYTE_UNITS[match[2] or ""])
