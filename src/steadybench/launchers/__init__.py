@@ -1,0 +1,1 @@
+"""Starting workers, talking to them, and making sure that none is left behind."""

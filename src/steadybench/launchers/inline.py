@@ -1,0 +1,79 @@
+"""Runs a point in the calling process, where a debugger can reach it."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any
+
+from steadybench import worker
+from steadybench.config.experiment import Experiment
+from steadybench.config.schema import locate
+from steadybench.errors import PointFailure
+from steadybench.launchers.base import Launcher, Report, Worker
+from steadybench.launchers.interpreter import device_variables
+from steadybench.launchers.log import Log
+from steadybench.session import Session
+
+
+class InlineWorker(Worker):
+    start_method = "inline"
+
+    def __init__(self, experiment: Experiment, log: Path, report: Report) -> None:
+        self._log = Log(log)
+        self.session = Session(experiment, report, owns_process=False)
+        if experiment.backend.device_ids is not None:
+            torch = sys.modules.get("torch")
+            if torch and torch.cuda.is_initialized():
+                raise PointFailure(
+                    "backend.device_ids cannot take effect in a process that has started CUDA. Use launcher=process.",
+                    "unsupported",
+                )
+            for name, value in device_variables(experiment.backend, os.environ).items():
+                self.session.cleanup.callback(_set_variable, name, os.environ.get(name))
+                _set_variable(name, value)
+
+    @contextmanager
+    def _chatter_to_log(self) -> Iterator[None]:
+        """Standard output stays as it is, because a debugger talks there."""
+
+        def move_handlers(old: Any, new: Any) -> None:
+            for name in ("transformers", "huggingface_hub"):
+                for handler in logging.getLogger(name).handlers:
+                    if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+                        handler.setStream(new)
+
+        move_handlers(sys.stderr, self._log)
+        try:
+            with redirect_stderr(self._log):
+                yield
+        finally:
+            move_handlers(self._log, sys.stderr)
+
+    def ask(self, job: str, **arguments: Any) -> list[Any]:
+        with self._chatter_to_log():
+            try:
+                return [json.loads(json.dumps(locate(job)(self.session, **arguments)))]
+            except Exception as error:
+                traceback.print_exc()
+                raise worker.failure_from(error) from error
+
+    def close(self, gently: bool) -> None:
+        self.session.cleanup.close()
+        self._log.drain()
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+class InlineLauncher(Launcher):
+    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
+        return InlineWorker(experiment, log, report)

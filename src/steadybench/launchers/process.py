@@ -1,0 +1,182 @@
+"""Runs each trial in a fresh process, and tells what became of one that did not answer."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from steadybench.channel import Channel
+from steadybench.config.experiment import Experiment
+from steadybench.config.launcher import ProcessConfig
+from steadybench.errors import PointFailure
+from steadybench.launchers.base import Launcher, Report, Worker
+from steadybench.launchers.forkserver import ForkServer, ServerGone
+from steadybench.launchers.interpreter import Interpreter
+from steadybench.launchers.log import Log
+from steadybench.session import Progress
+from steadybench.system import cgroup
+
+_TIDY_SECONDS = 10
+_MOST_SERVERS = 3  # each holds the imported libraries, a few hundred MiB
+
+
+class ProcessWorker(Worker):
+    """Forked from `server` if one is given, else spawned. Raises ServerGone if the server cannot fork."""
+
+    def __init__(
+        self, experiment: Experiment, log: Path, report: Report, interpreter: Interpreter, server: ForkServer | None
+    ) -> None:
+        assert isinstance(experiment.launcher, ProcessConfig)
+        self.config = experiment.launcher
+        self.start_method = "forkserver" if server else "spawn"
+        self._report = report
+        self._phase = "starting"
+        self._log = Log(log)
+        self._oom_kills = cgroup.oom_kills()
+        self._deadline = time.monotonic() + self.config.timeout if self.config.timeout else None
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._ended = False
+        self._exit_code: int | None = None
+        self.pid: int | None = None
+        (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
+        self._channel, self._lifeline = Channel(channel), Channel(lifeline)
+        descriptors, output = [far_channel.detach(), far_lifeline.detach()], self._log.pipe()
+        try:
+            if server:
+                server.fork([*descriptors, output])
+            else:
+                self._keeper = interpreter.start("steadybench.launchers.keeper.keep", descriptors, output)
+        except BaseException:
+            channel.close()
+            lifeline.close()
+            raise
+        finally:
+            for descriptor in (*descriptors, output):
+                os.close(descriptor)
+        with suppress(EOFError, TimeoutError):  # the first `ask` meets the same end, and explains it
+            self.pid = self._lifeline.receive(self._deadline)["pid"]
+            self._channel.send({"experiment": experiment.asked, "distributed": False})
+
+    def ask(self, job: str, **arguments: Any) -> list[Any]:
+        try:
+            self._channel.send({"job": job, "arguments": arguments})
+            while "progress" in (message := self._channel.receive(self._deadline)):
+                event = Progress(*message["progress"])
+                self._phase = event.phase
+                self._report(event)
+                self._channel.send("go")
+        except TimeoutError:
+            self.close(gently=False)
+            raise PointFailure(
+                f"The worker passed launcher.timeout={self.config.timeout:g} seconds and was stopped (last step: "
+                f"{self._phase}). Raise the timeout, or ask for less work.",
+                "timeout",
+            ) from None
+        except EOFError:
+            self.close(gently=True)
+            raise self._death() from None
+        if "failure" in message:
+            raise PointFailure(message["failure"], message["status"])
+        return [message["answer"]]
+
+    def _death(self) -> PointFailure:
+        code, step = self._exit_code, f"(last step: {self._phase})"
+        if code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
+            return PointFailure(
+                f"The kernel killed the worker because memory ran out {step}. "
+                "Use a smaller batch, length or dtype, or quantize.",
+                "out_of_memory",
+            )
+        if code == -signal.SIGKILL:
+            return PointFailure(
+                f"The worker was killed by SIGKILL {step}, and the kernel reports no lack of memory. "
+                "Find what sent the signal, such as a scheduler's limit, and run it again.",
+                "crashed",
+            )
+        if code is not None and code < 0:
+            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+            return PointFailure(
+                f"The worker crashed with {name}, {signal.strsignal(-code)} {step}. Its log shows where.", "crashed"
+            )
+        how = "was lost" if code is None else f"exited with code {code}"
+        words = f" Its last words: {self._log.tail[-1][:300]}" if self._log.tail else ""
+        return PointFailure(f"The worker {how} before it had finished {step}. See its log.{words}", "crashed")
+
+    def close(self, gently: bool) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        try:
+            if gently:
+                self._channel.close()
+                self._await_exit()
+            if self._exit_code is None:
+                with suppress(OSError):
+                    self._lifeline.socket.shutdown(socket.SHUT_WR)
+                self._await_exit()
+        finally:
+            self._channel.close()
+            self._lifeline.close()
+        if self._keeper:
+            with suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(1)
+            self._keeper.kill()
+            self._exit_code = self._keeper.wait() if self._exit_code is None else self._exit_code
+        self._log.drain()
+
+    def _await_exit(self) -> None:
+        deadline = time.monotonic() + _TIDY_SECONDS
+        with suppress(EOFError, TimeoutError):
+            while self._exit_code is None:
+                self._exit_code = self._lifeline.receive(deadline).get("exit")
+
+
+class ProcessLauncher(Launcher):
+    def __init__(self, many: bool) -> None:
+        super().__init__(many)
+        self._servers: dict[Interpreter, ForkServer] = {}  # the least recently used first
+        self._unsafe: set[Interpreter] = set()
+
+    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
+        config = experiment.launcher
+        assert isinstance(config, ProcessConfig)
+        interpreter = Interpreter.of(experiment)
+        by_choice = config.start_method == "auto" and self.many and sys.platform == "linux"
+        if by_choice or config.start_method == "forkserver":
+            for _ in range(2):  # a server that has died is replaced
+                try:
+                    return ProcessWorker(experiment, log, report, interpreter, self._server(interpreter, report))
+                except ServerGone:
+                    self._retire(interpreter)
+        report(Progress("importing libraries"))
+        return ProcessWorker(experiment, log, report, interpreter, None)
+
+    def _server(self, interpreter: Interpreter, report: Report) -> ForkServer:
+        if interpreter in self._unsafe:
+            raise ServerGone
+        if interpreter in self._servers:
+            self._servers[interpreter] = self._servers.pop(interpreter)
+            return self._servers[interpreter]
+        if len(self._servers) >= _MOST_SERVERS:
+            self._retire(next(iter(self._servers)))
+        server = self._servers[interpreter] = ForkServer(interpreter)
+        report(Progress("importing libraries"))
+        try:
+            server.wait_until_ready()
+        except ServerGone:
+            self._unsafe.add(interpreter)
+            raise
+        return server
+
+    def _retire(self, interpreter: Interpreter) -> None:
+        if server := self._servers.pop(interpreter, None):
+            server.close()
+
+    def close(self) -> None:
+        for interpreter in list(self._servers):
+            self._retire(interpreter)

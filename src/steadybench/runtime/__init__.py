@@ -1,0 +1,1 @@
+"""All that uses torch or transformers. Only a worker imports it."""

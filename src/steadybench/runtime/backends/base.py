@@ -1,0 +1,67 @@
+"""What a scenario needs of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.tasks.inputs import Inputs
+from steadybench.runtime.tasks.registry import Task
+from steadybench.session import Session
+
+
+@dataclass
+class Workload:
+    """The call to make, in terms that belong to no backend."""
+
+    method: str
+    inputs: Inputs
+    kwargs: dict[str, Any]
+
+
+class Backend(ABC):
+    def __init__(self, session: Session, source: Pretrained, task: Task, workload: Workload, device: torch.device):
+        self.session = session
+        self.source = source
+        self.task = task
+        self.workload = workload
+        self.device = device
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Refuse what cannot work, then download and import. None of it counts as load time."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Make the model ready to call. This is the load time."""
+
+    @abstractmethod
+    def bind(self) -> Callable[..., Any]:
+        """The workload's call with its inputs on the device. Keyword arguments replace the workload's."""
+
+    @abstractmethod
+    def effective(self) -> dict[str, Any]:
+        """What the model really is, read from it after the last call."""
+
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    def devices(self) -> list[torch.device]:
+        """Every device that holds a part of the model, the one with the inputs first."""
+        return [self.device]
+
+    def calling(self) -> AbstractContextManager[Any]:
+        """Held around all calls, outside the timed region."""
+        return nullcontext()
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """Held around the timed calls alone, to notice what would make their times untrue."""
+        return nullcontext()
+
+    def timings(self) -> dict[str, float]:
+        """One-off times of the backend's own, in seconds, by metric name."""
+        return {}

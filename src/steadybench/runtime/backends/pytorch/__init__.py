@@ -1,0 +1,1 @@
+"""The PyTorch backend: one file for each optimisation."""

@@ -1,0 +1,36 @@
+"""The shape of one PyTorch option."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steadybench.runtime.backends.pytorch.backend import PyTorchBackend
+
+
+class Step:
+    """Each hook does nothing until a subclass needs it. The backend runs each hook over its steps, in order."""
+
+    def __init__(self, backend: "PyTorchBackend") -> None:
+        self.backend = backend
+        self.config = backend.config
+        self.session = backend.session
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        """Before the load clock starts: refuse, import, and add arguments for `from_pretrained`."""
+
+    def apply(self, model: Any) -> Any:
+        """Inside the load clock: change the model, and return what is to be called."""
+        return model
+
+    def calling(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        """After the last call: what this option came to, read from the model. Warns if it is not what was asked."""
+        return {}
+
+    def timings(self) -> dict[str, float]:
+        return {}

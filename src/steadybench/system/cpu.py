@@ -1,0 +1,62 @@
+"""The processor, and how busy it is."""
+
+import os
+import platform
+import re
+import time
+from typing import Any
+
+from steadybench.result import CpuUse
+from steadybench.system import cgroup
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def describe() -> dict[str, Any]:
+    info = cgroup.read("/proc/cpuinfo")
+    model = re.search(r"^model name\s*:\s*(.+)$", info, re.M)
+    flags = re.search(r"^(?:flags|Features)\s*:\s*(.+)$", info, re.M)
+    wanted = ("avx2", "avx512f", "avx512_bf16", "avx512_fp16", "avx512_vnni", "amx_bf16", "amx_int8", "sve", "bf16")
+    cores, quota = allowed_cores(), cgroup.cpu_quota()
+    return {
+        "model": model[1] if model else platform.processor() or platform.machine(),
+        "architecture": platform.machine(),
+        "features": [flag for flag in wanted if flags and flag in flags[1].split()],
+        "logical_cores": os.cpu_count(),
+        "affinity": cores,
+        "cgroup_quota": quota,
+        "available_cores": min(len(cores), quota or len(cores)),
+    }
+
+
+def _busy_and_stolen(cores: list[int]) -> tuple[float | None, float | None]:
+    names = {f"cpu{core}" for core in cores}
+    rows = [row for row in map(str.split, cgroup.read("/proc/stat").splitlines()) if row[0] in names]
+    if not rows:
+        return None, None
+    tick = os.sysconf("SC_CLK_TCK")
+    user, nice, system, irq, softirq, steal = (sum(int(row[i]) for row in rows) / tick for i in (1, 2, 3, 6, 7, 8))
+    return user + nice + system + irq + softirq, steal
+
+
+class CpuWatch:
+    """Reads the kernel's counters at the two ends of a stretch of work, so nothing polls in between."""
+
+    def __init__(self) -> None:
+        self._cores = allowed_cores()
+        self._start = self._read()
+
+    def _read(self) -> tuple[float | None, ...]:
+        return time.monotonic(), time.process_time(), *_busy_and_stolen(self._cores), cgroup.throttled_seconds()
+
+    def use(self) -> CpuUse:
+        wall, own, busy, stolen, throttled = (
+            None if before is None or after is None else after - before
+            for before, after in zip(self._start, self._read(), strict=True)
+        )
+        assert wall is not None and own is not None
+        return CpuUse(cores=len(self._cores), wall=wall, own=own, busy=busy, stolen=stolen, throttled=throttled)
