@@ -1,0 +1,41 @@
+"""An experiment and its trials → a result."""
+
+from datetime import UTC, datetime
+
+from steadybench import redact
+from steadybench.analysis import metrics, warnings
+from steadybench.config.experiment import Experiment
+from steadybench.result import Result, Trial
+from steadybench.system import environment
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def assemble(
+    experiment: Experiment, command: list[str], trials: list[Trial], failure: tuple[str, str] | None = None
+) -> Result:
+    """`failure` is a status and its message, for a point that failed outside any trial."""
+    failure = failure or next(((t["status"], t["error"] or "") for t in trials if t["status"] != "ok"), None)
+    measured = [trial for trial in trials if trial["status"] == "ok"]
+    result = Result(
+        status=failure[0] if failure else "ok",
+        error={"message": redact.scrub(failure[1])} if failure else None,
+        point=experiment.point(),
+        created_at=timestamp(),
+        command=command,
+        settings=experiment.settings(),
+        config=experiment.stored(),
+        warnings=warnings.collect(measured, experiment.notices, getattr(experiment.scenario, "new_tokens", None)),
+        metrics={} if failure else metrics.compute(measured),
+        trials=trials,
+    )
+    if not measured:
+        result.environment = environment.describe()
+        return result
+    first = measured[0]["ranks"][0]
+    result.config["backend"] |= first["resolved"]
+    result.effective = first["effective"] | {"start_method": measured[0]["start_method"]}
+    result.environment = first["environment"]
+    return result

@@ -1,0 +1,74 @@
+"""`bench`: run one point or a sweep."""
+
+import argparse
+
+from steadybench.cli.arguments import Parser, composer_for
+from steadybench.cli.main import COMMANDS
+from steadybench.config.experiment import GROUPS
+from steadybench.config.packaged import packaged_configs
+from steadybench.errors import EXIT_OK, EXIT_REFUSED, StoreError
+from steadybench.version import __version__
+
+_DESCRIPTION = """\
+Measure the latency, throughput and memory of a PyTorch or transformers model.
+
+examples:
+  bench --config-name=llama_bnb backend.torch_dtype=float16
+  bench backend.model=distilbert/distilgpt2 scenario.new_tokens=16
+  bench -m backend.model=distilbert/distilgpt2 scenario.input_shapes.batch_size=1,4"""
+
+
+def _epilog() -> str:
+    lines = ["commands:", *(f"  bench {name:<10}{purpose}" for name, purpose in COMMANDS.items())]
+    lines += ["", "groups (GROUP=CHOICE):"]
+    for group, base in GROUPS.items():
+        names = {choice.name for choice in base.choices()} | {
+            p.stem for p in packaged_configs().glob(f"{group}/*.yaml")
+        }
+        lines.append(f"  {group:<16}{', '.join(sorted(names))}")
+    lines += ["", "`bench --cfg job` lists every key with its value; docs/options.md explains them."]
+    return "\n".join([*lines, "Exit codes: 0 all ok, 1 a point failed, 2 refused, 130 interrupted."])
+
+
+def _parser() -> Parser:
+    parser = Parser("bench", _DESCRIPTION, _epilog(), usage="bench [COMMAND] [-m] [--config-name NAME] [KEY=VALUE ...]")
+    parser.add_config_arguments()
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the config and run nothing")
+    parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg: print only this part")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in ${...} in Hydra's part too")
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    parser.add_argument("--info", "-i", nargs="?", const="all", choices=topics, metavar="TOPIC", help="Hydra's view")
+    parser.add_argument(
+        "--shell-completion", "-sc", action="store_true", help='tab completion: eval "$(bench -sc install=bash)"'
+    )
+    parser.add_argument("--run", "-r", action="store_true", help=argparse.SUPPRESS)  # Hydra's name for the default
+    parser.add_argument("--hydra-help", action="store_true", help="Hydra's own help")
+    parser.add_argument("--version", action="version", version=f"steadybench {__version__}")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    if not arguments:
+        parser.print_help()
+        return EXIT_REFUSED
+    options = parser.parse_intermixed_args(arguments)
+    if (options.package or options.resolve) and not options.cfg:
+        parser.error("--package and --resolve go with --cfg")
+    composer = composer_for(options)
+    if options.cfg or options.info or options.shell_completion or options.hydra_help:
+        from steadybench.compose.inspection import inspect
+
+        inspect(composer, options, parser)
+        return EXIT_OK
+
+    from steadybench.compose.grid import Grid
+    from steadybench.execute import Execution
+
+    execution = Execution(Grid(composer, options.overrides, options.multirun))
+    try:
+        execution.run()
+    except (KeyboardInterrupt, StoreError) as stop:
+        stop.add_note(execution.how_to_resume())
+        raise
+    return execution.exit_code

@@ -1,0 +1,97 @@
+"""The points of a command line: one, or the product of its sweeps. A point is built only when it is asked for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, overload
+
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from steadybench import redact
+from steadybench.compose import overrides
+from steadybench.compose.composer import Composer
+from steadybench.errors import ConfigError
+from steadybench.points import Point
+
+MOST_POINTS = 10_000
+
+
+class Grid(Sequence[Point]):
+    """In Hydra's order: the last sweep varies fastest, and the command line wins over `hydra.sweeper.params`."""
+
+    def __init__(self, composer: Composer, lines: Sequence[str], multirun: bool = False) -> None:
+        self.composer = composer
+        sweeps = [line for line in lines if composer.parse(line).is_sweep_override()]
+        self.base = composer.composed([line for line in lines if line not in sweeps])
+        self.command = ["bench", *["-m"] * multirun, *composer.flags, *map(redact.scrub_override, lines)]
+        hydra = self.base.config.hydra
+        self.sweeping = multirun or hydra.mode == RunMode.MULTIRUN
+        if not str(hydra.sweeper._target_).endswith(".BasicSweeper"):
+            raise ConfigError(
+                "Only Hydra's basic sweeper is supported, since every point is checked before the first runs."
+            )
+        if sweeps and not self.sweeping:
+            raise ConfigError(
+                f"{redact.scrub_override(sweeps[0])} gives several values. Add -m to sweep over them, "
+                "or write a list as [a,b] and text with a comma in quotes."
+            )
+        raw: Any = OmegaConf.to_container(hydra.sweeper)
+        in_file = [f"{key}={value}" for key, value in (raw.get("params") or {}).items()]
+        self._axes = self._expand([*(in_file if self.sweeping else []), *lines])
+        unused = {
+            "hydra.sweeper.params": in_file and not self.sweeping and "this is not a sweep; add -m",
+            "hydra.job.chdir": hydra.job.chdir and "each point has a folder of its own without it",
+            "hydra.sweep.subdir": OmegaConf.to_container(hydra.sweep)["subdir"] != "${hydra.job.num}"  # type: ignore[index,call-overload]
+            and "a point's folder is named after its settings, so that it can be resumed",
+            "hydra.callbacks": hydra.callbacks and "points are not Hydra jobs",
+        }
+        self.notes = [f"note: {key} does not apply: {reason}." for key, reason in unused.items() if reason]
+
+    def _expand(self, lines: Sequence[str]) -> list[list[str]]:
+        last = {(o.key_or_group, o.package, o.is_delete()): o for o in map(self.composer.parse, lines)}
+        sweeps = [override for override in last.values() if override.is_sweep_override()]
+        if hydra_key := next((override for override in sweeps if override.is_hydra_override()), None):
+            raise ConfigError(f"{hydra_key.input_line}: Hydra's own settings cannot be swept. Give one value.")
+        size = math.prod(overrides.sweep_size(override, MOST_POINTS) for override in sweeps)
+        if size > MOST_POINTS:
+            raise ConfigError(
+                f"This grid has {size:,} points, and the limit is {MOST_POINTS:,}. Use fewer values, or split it into "
+                "several sweeps with the same output_dir."
+            )
+        if not size:
+            raise ConfigError("The sweep has no points. Check that its ranges are not empty.")
+        return [
+            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+            if override.is_sweep_override()
+            else [str(override.input_line)]
+            for override in last.values()
+        ]
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self._axes))
+
+    def lines(self, position: int) -> list[str]:
+        """The overrides of one point."""
+        if not 0 <= position < len(self):
+            raise IndexError(position)
+        chosen = []
+        for axis in reversed(self._axes):
+            position, index = divmod(position, len(axis))
+            chosen.append(axis[index])
+        return chosen[::-1]
+
+    @overload
+    def __getitem__(self, position: int) -> Point: ...
+    @overload
+    def __getitem__(self, position: slice) -> Sequence[Point]: ...
+    def __getitem__(self, position: int | slice) -> Point | Sequence[Point]:
+        if isinstance(position, slice):
+            return [self[index] for index in range(len(self))[position]]
+        lines = self.lines(position)
+        experiment = self.composer.experiment(lines, self.sweeping)
+        shown = [redact.scrub_override(line) for line in lines]
+        label = " ".join(line for line, axis in zip(shown, self._axes, strict=True) if len(axis) > 1)
+        own = [
+            line for line in shown if not line.lstrip("+").startswith(("hydra/launcher", "hydra.launcher", "resume="))
+        ]
+        return Point(experiment, ["bench", *self.composer.flags, *own], label)

@@ -1,0 +1,110 @@
+"""Hydra's override grammar: reading overrides, writing them, and applying values to a composed config."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.errors import HydraException
+
+from steadybench import redact
+from steadybench.errors import ConfigError
+
+_PLAIN = re.compile(r"[\w./@+:-]+", re.ASCII)
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def written(value: Any) -> str:
+    """A Python value in the override grammar."""
+    if value is None or isinstance(value, bool | int | float):
+        return json.dumps(value)
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple | range):
+        return "[" + ",".join(map(written, value)) + "]"
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    return text if re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII) and not _is_keyword(text) else _quoted(text)
+
+
+def _is_keyword(text: str) -> bool:
+    return text.lower() in ("true", "false", "null", "inf", "nan")
+
+
+def parse(parser: OverridesParser, line: str) -> Override:
+    redact.remember_in_text(line)
+    key, equals, value = line.partition("=")
+    attempts = [line]
+    if equals and not re.search(r"""[\[\]{}'"]|^\w+\(""", value):
+        # The grammar has no place for accents, `~`, `=` or parentheses outside quotes, and paths are full of them.
+        attempts.append(f"{key}={','.join(p if _PLAIN.fullmatch(p) else _quoted(p) for p in value.split(','))}")
+    problem = ""
+    for attempt in attempts:
+        try:
+            return parser.parse_overrides([attempt])[0]
+        except HydraException as error:
+            problem = problem or str(error).splitlines()[0]
+    shown = redact.scrub_override(line)
+    if not equals:
+        raise ConfigError(
+            f"'{shown}' is neither a command nor an override. An override is key=value, as in backend.model={shown}; "
+            "`bench --help` lists the commands."
+        )
+    detail = "" if shown != line else f" ({problem})"
+    raise ConfigError(f"The override {shown} cannot be read{detail}. Put odd text in quotes: \"{key}='text'\".")
+
+
+def sweep_size(override: Override, limit: int) -> int:
+    """How many values a sweep has. Only a range can be huge, and it is never expanded to find out."""
+    if not override.is_discrete_sweep():
+        raise ConfigError(f"{override.input_line} has no fixed values. Use a list (a,b) or range(start,stop,step).")
+    sweep = override._value
+    if isinstance(sweep, RangeSweep):
+        if not sweep.step:
+            raise ConfigError(f"{override.input_line} has a step of 0. Give a step that reaches the end.")
+        size = ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step
+        if not size <= limit:
+            return math.ceil(min(1e18, size))
+    return len(list(islice(override.sweep_string_iterator(), limit + 1)))
+
+
+def apply(config: dict[str, Any], override: Override) -> None:
+    """Like Hydra's own, except that a new key needs no `+`: the dataclasses refuse those that they do not know."""
+    *parents, last = override.key_or_group.split(".")
+    node: Any = config
+    for depth, part in enumerate(parents):
+        if isinstance(node, list) and part.isdigit() and int(part) < len(node):
+            node = node[int(part)]
+            continue
+        if isinstance(node, dict) and node.get(part) is None:
+            node[part] = {}
+        node = node[part] if isinstance(node, dict) else None
+        if not isinstance(node, dict | list):
+            raise ConfigError(
+                f"{'.'.join(parents[: depth + 1])} holds one value, so it has no key {last}. Set it whole."
+            )
+    if isinstance(node, list):
+        if override.is_delete() or not last.isdigit() or int(last) >= len(node):
+            raise ConfigError(f"{'.'.join(parents)} is a list with no item {last}. Set it whole, as [a,b].")
+        node[int(last)] = override.value()
+    elif override.is_delete():
+        if last not in node:
+            raise ConfigError(f"~{override.key_or_group} removes a key that is not there. Check its spelling.")
+        del node[last]
+    else:
+        _merge(node, last, override.value())
+
+
+def _merge(node: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(value, dict) and isinstance(node.get(key), dict):
+        for inner, item in value.items():
+            _merge(node[key], inner, item)
+    else:
+        node[key] = value

@@ -1,0 +1,90 @@
+"""Runs a grid and reports on it: the one way through, for the command and for the Python API."""
+
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from steadybench import redact, store
+from steadybench.analysis.assemble import timestamp
+from steadybench.analysis.rows import Row
+from steadybench.compose.cluster import ClusterRunner, launcher_kind
+from steadybench.compose.grid import Grid
+from steadybench.config.launcher import InlineConfig
+from steadybench.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
+from steadybench.launchers.base import Launchers
+from steadybench.points import plan
+from steadybench.render import document, point, sweep, units
+from steadybench.render.document import Document, Line
+from steadybench.render.progress import PlainProgress, progress_on
+from steadybench.runner import Runner
+
+
+class Execution:
+    """Building one checks every point, and raises ConfigError before anything has run."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._on_cluster = launcher_kind(grid) is not None
+        self.plan = plan(grid)
+        self._first = next(iter(self.plan))
+        self.results: list[Path] = []
+        self.exit_code = EXIT_OK
+
+    def run(self) -> None:
+        """Whatever ends it, the points that have finished are in `results` and are reported."""
+        inline = isinstance(self._first.experiment.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
+        observer = PlainProgress(sys.stderr) if inline else progress_on(sys.stderr)
+        launchers = Launchers(many=self.plan.trials > 1)
+        runner: Runner | ClusterRunner = (
+            ClusterRunner(self._grid, self.plan, observer)
+            if self._on_cluster
+            else Runner(self.plan, observer, launchers)
+        )
+        try:
+            with observer, launchers:
+                for note in self._grid.notes:
+                    observer.tell(note)
+                if self.plan.repeats:
+                    observer.tell(
+                        f"note: left out {units.counted(self.plan.repeats, 'point')} equal to an earlier one."
+                    )
+                runner.run()
+        finally:
+            self.results = runner.results
+            if self.results:
+                self._report()
+
+    def _report(self) -> None:
+        experiment = self._first.experiment
+        report: Document
+        if len(self.plan) == 1:
+            result = store.read(self.results[0])
+            report, statuses = point.describe(result), {result.status}
+        else:
+            rows = [Row.of(store.read(path)) for path in self.results]
+            where = Line(f"Results: {', '.join(map(str, self.plan.folders))}", "dim")
+            report, statuses = [*sweep.describe(rows), where], {row.status for row in rows}
+        self.exit_code = EXIT_OK if statuses == {"ok"} else EXIT_REFUSED if statuses == {"unsupported"} else EXIT_FAILED
+        if experiment.log_report:
+            path = experiment.folder / "bench.log"
+            with (
+                suppress(OSError),
+                path.open("a", encoding="utf-8", errors="replace") as log,
+            ):  # the results hold it all
+                command = shlex.join(self._grid.command)
+                log.write(redact.scrub(f"--- {timestamp()} {command}\n{document.plain(report)}\n"))
+        if len(self.plan) == 1 and self.exit_code:
+            document.show(report, sys.stderr)
+        elif experiment.print_report:
+            document.show(report, sys.stdout)
+        else:
+            document.show([line for line in report if isinstance(line, Line) and "red" in line.style], sys.stderr)
+
+    def how_to_resume(self) -> str:
+        command = [word for word in self._grid.command if not word.startswith("resume=")]
+        if not any(word.startswith("output_dir=") for word in command) and len(self.plan.folders) == 1:
+            command.append(f"output_dir={self._first.experiment.folder}")
+        secret = f" Put your secret back for {redact.MASK}." if redact.MASK in " ".join(command) else ""
+        done = f"{len(self.results)} of {units.counted(len(self.plan), 'point')} finished, and nothing stored is lost."
+        return f"{done}{secret} To go on:\n  {shlex.join([*command, 'resume=true'])}"

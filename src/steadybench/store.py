@@ -1,0 +1,161 @@
+"""Results on disk.
+
+OUTPUT_DIR/POINT/result.json               the newest result
+                 result.TIME.ID.json       results that it replaced
+                 unfinished.RUN.json       trials of a point that still has some to go
+                 worker.log
+"""
+
+import errno
+import json
+import os
+import platform
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from steadybench import redact
+from steadybench.config.experiment import slug
+from steadybench.errors import ConfigError, StoreError
+from steadybench.files import locked, write_atomically
+from steadybench.result import Result, Trial
+
+RESULT = "result.json"
+
+
+def encode(data: Any) -> bytes:
+    """Strict JSON that holds no secret."""
+    return json.dumps(redact.scrubbed(data), allow_nan=False, indent=1).encode() + b"\n"
+
+
+def read(path: Path) -> Result:
+    try:
+        return Result.from_dict(json.loads(path.read_bytes()), path)
+    except OSError as error:
+        raise StoreError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        raise StoreError(f"{path} cannot be read: it is damaged or truncated.") from None
+    except StoreError as error:
+        raise StoreError(f"{path} cannot be read: {error}.") from None
+
+
+def find(places: Iterable[Path]) -> list[Path]:
+    """The result files in the given folders, at any depth. A file stands for itself."""
+    found: dict[Path, Path] = {}
+    for place in places:
+        if not place.exists():
+            raise ConfigError(f"{place} does not exist. Give the output folder of a run, such as runs/llama_bnb.")
+        paths = sorted(place.rglob(RESULT)) if place.is_dir() else [place]
+        if not paths:
+            raise ConfigError(f"{place} holds no {RESULT}. Give the output folder of a run, such as runs/llama_bnb.")
+        found |= {path.resolve(): path for path in paths}
+    return list(found.values())
+
+
+def check_writable(root: Path) -> None:
+    """Before anything is measured, so that no work is lost to it."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=root, buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else _cause(error)
+        raise ConfigError(
+            f"The output folder {root} cannot be written: {cause}. Mend that, or set output_dir to another folder."
+        ) from None
+
+
+def _cause(error: OSError) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return f"the disk is full ({error.strerror})" if full else str(error.strerror or error)
+
+
+@contextmanager
+def writing(path: Path, rescue: bytes | None = None) -> Iterator[None]:
+    """Explains a failure to write. `rescue` is work that must not be lost; it then goes to the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        saved = ""
+        if rescue:
+            with suppress(OSError):
+                spare = Path(tempfile.gettempdir(), f"steadybench-{uuid.uuid4().hex[:8]}.json")
+                write_atomically(spare, rescue)
+                saved = f" What could not be stored is in {spare}."
+        raise StoreError(f"{path} cannot be written: {_cause(error)}. Earlier results are intact.{saved}") from None
+
+
+@contextmanager
+def holding_devices(root: Path, devices: Iterable[str], on_wait: Callable[[], None]) -> Iterator[None]:
+    """Keeps every other writer of this output folder off these devices of this machine."""
+    with ExitStack() as stack:
+        with writing(root):
+            (root / ".locks").mkdir(exist_ok=True)
+            for device in sorted(devices):
+                stack.enter_context(locked(root / ".locks" / slug(f"{device}@{platform.node()}"), on_wait))
+        yield
+
+
+class PointFolder:
+    def __init__(self, root: Path, point: str) -> None:
+        self.path = root / point
+        self.result = self.path / RESULT
+        self.log = self.path / "worker.log"
+
+    @contextmanager
+    def held(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Every change to the folder is made inside this."""
+        with ExitStack() as stack:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.path / ".lock", on_wait))
+            yield
+
+    def save(self, result: Result) -> None:
+        data = encode(result.to_dict())
+        with writing(self.result, rescue=data):
+            if self.result.exists():
+                written = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self.result.stat().st_mtime))
+                kept = self.path / f"result.{written}.{uuid.uuid4().hex[:6]}.json"
+                try:
+                    os.link(self.result, kept)
+                except OSError:
+                    write_atomically(kept, self.result.read_bytes())
+            write_atomically(self.result, data)
+        result.path = self.result
+
+    def save_failure(self, result: Result) -> None:
+        """For a point that failed with no worker to write its log."""
+        assert result.error
+        with writing(self.log), self.log.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(f"{result.status}: {result.error['message']}\n")
+        self.save(result)
+
+    def _unfinished(self, run: str) -> Path:
+        return self.path / f"unfinished.{run}.json"
+
+    def unfinished_runs(self) -> list[str]:
+        return sorted(path.name.split(".")[1] for path in self.path.glob("unfinished.*.json"))
+
+    def unfinished(self, run: str) -> list[Trial]:
+        try:
+            trials: list[Trial] = json.loads(self._unfinished(run).read_bytes())["trials"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return []
+        return trials
+
+    def save_unfinished(self, run: str, trials: list[Trial]) -> None:
+        data = encode({"trials": trials})
+        with writing(self._unfinished(run), rescue=data):
+            write_atomically(self._unfinished(run), data)
+
+    def adopt_unfinished(self, other: str, run: str) -> None:
+        with writing(self._unfinished(run)):
+            self._unfinished(other).rename(self._unfinished(run))
+
+    def drop_unfinished(self, run: str) -> None:
+        self._unfinished(run).unlink(missing_ok=True)
