@@ -68,7 +68,7 @@ class KnownForCausalLM(PreTrainedModel, GenerationMixin):
         self.prefills = 0
         self.post_init()
 
-    def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, return_dict=None):
+    def forward(self, input_ids, attention_mask=None, past_key_values=None, **kwargs):
         config = self.config
         end = time.perf_counter()
         if input_ids.shape[1] > 1:
@@ -79,7 +79,7 @@ class KnownForCausalLM(PreTrainedModel, GenerationMixin):
         logits = self.embed(input_ids)
         logits[..., config.favourite_token] = 100
         time.sleep(max(0, end - time.perf_counter()))
-        return CausalLMOutputWithPast(logits=logits, past_key_values=past_key_values)
+        return CausalLMOutputWithPast(logits=logits)
 
     def _on_prompt(self, input_ids):
         config = self.config
