@@ -13,6 +13,8 @@ from steadybench.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError
 # Each is a module of this package with `main(arguments) -> exit code`.
 COMMANDS = {
     "plan": "check a run or a sweep and list its points; run nothing",
+    "gate": "measure two variants against each other now, and give a verdict",
+    "compare": "judge two sets of stored results",
     "show": "print stored results, sorted and filtered",
 }
 

@@ -1,0 +1,38 @@
+"""`bench compare`: judge two sets of stored results."""
+
+import sys
+from pathlib import Path
+
+from steadybench.cli import judging
+from steadybench.cli.arguments import Parser
+from steadybench.gating.criteria import Criteria
+from steadybench.gating.stored import compare
+from steadybench.render import document
+from steadybench.render.verdict import describe
+
+_DESCRIPTION = """\
+Judge stored results against earlier ones. Points are paired by their config. A verdict on time
+needs several trials of each side (scenario.trials) on the same hardware; memory needs neither.
+
+example:
+  bench compare runs/yesterday runs/today --metric generate.itl=10% --metric memory.peak"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("bench compare", _DESCRIPTION, judging.EXIT_CODES)
+    parser.add_argument("baseline", metavar="BASELINE_DIR", help="an output folder, or a result file")
+    parser.add_argument("candidate", metavar="CANDIDATE_DIR")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KEY", help="pair points that differ in this key; repeatable"
+    )
+    judging.add_arguments(parser)
+    options = parser.parse_intermixed_args(arguments)
+    criteria = Criteria.parse(options.threshold, options.metric)
+    judging.check_files(options)
+    verdict = compare(
+        Path(options.baseline).expanduser(), Path(options.candidate).expanduser(), criteria, options.ignore
+    )
+    report = describe(verdict, "Trials")
+    judging.write_files(options, verdict, report)
+    document.show(report, sys.stdout)
+    return verdict.exit_code

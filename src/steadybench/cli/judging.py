@@ -1,0 +1,50 @@
+"""The flags and the outputs that `bench gate` and `bench compare` share."""
+
+import argparse
+from pathlib import Path
+
+from steadybench import redact, store
+from steadybench.cli.arguments import Parser
+from steadybench.errors import ConfigError
+from steadybench.files import write_atomically
+from steadybench.gating.verdict import Verdict
+from steadybench.render import document
+
+EXIT_CODES = "Exit codes: 0 pass, 1 a regression or a side failed, 2 refused, 3 inconclusive, 130 interrupted."
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--threshold", default="5%", metavar="PERCENT", help="how much worse is too much (5%%)")
+    parser.add_argument(
+        "--metric", action="append", default=[], metavar="NAME[=PERCENT]", help="judge only these; repeatable"
+    )
+    for flag, purpose in (("--markdown", "for a job summary or a pull request"), ("--json", "for scripts")):
+        parser.add_argument(flag, type=lambda text: Path(text).expanduser(), metavar="FILE", help=f"write it {purpose}")
+
+
+def check_files(options: argparse.Namespace) -> None:
+    """Before anything is measured."""
+    for flag, path in (("--markdown", options.markdown), ("--json", options.json)):
+        if path and path.is_dir():
+            raise ConfigError(f"{flag} {path} is a folder. Give the name of a file.")
+        if path and not path.exists():
+            try:
+                store.check_writable(path.parent)
+            except ConfigError:
+                raise ConfigError(f"{flag} {path} cannot be written. Give a file in a writable folder.") from None
+
+
+def write(path: Path, data: bytes) -> None:
+    with store.writing(path, rescue=data):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout, which must stay
+            path.write_bytes(data)
+        else:
+            write_atomically(path, data)
+
+
+def write_files(options: argparse.Namespace, verdict: Verdict, report: document.Document) -> None:
+    if options.json:
+        write(options.json, store.encode(verdict.to_dict()))
+    if options.markdown:
+        write(options.markdown, redact.scrub(document.markdown(report)).encode())

@@ -1,0 +1,121 @@
+"""A gate: for each point, pairs are added until the verdict is clear or the budget ends."""
+
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from steadybench import redact, store
+from steadybench.analysis.metrics import definition
+from steadybench.gating import pairs
+from steadybench.gating.contrast import contrast, output_difference
+from steadybench.gating.criteria import Criteria
+from steadybench.gating.evidence import Evidence
+from steadybench.gating.match import Match
+from steadybench.gating.matchups import Matchup, notices
+from steadybench.gating.player import Player, SideFailure
+from steadybench.gating.verdict import BASELINE, CANDIDATE, SIDES, Failure, Verdict
+from steadybench.launchers.base import Launchers
+from steadybench.result import Notice
+from steadybench.runner import Observer, exclusive_device
+from steadybench.session import Progress
+
+
+@dataclass
+class Limits:
+    budget: float  # seconds a point
+    hang_after: float
+    alternate: bool = False
+
+
+class Gate:
+    """Fills `verdict` as it goes, so that whatever ends it, what has been found can be reported."""
+
+    def __init__(self, matchups: Sequence[Matchup], criteria: Criteria, limits: Limits, verdict: Verdict) -> None:
+        self._matchups, self._criteria, self._limits, self.verdict = matchups, criteria, limits, verdict
+        self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+        self.folder = self._folder_of(matchups[0])
+        for folder in dict.fromkeys(matchup.sides[CANDIDATE].folder for matchup in matchups):
+            store.check_writable(folder)
+
+    def _folder_of(self, matchup: Matchup) -> Path:
+        return matchup.sides[CANDIDATE].folder / "gates" / self._name
+
+    def run(self, launchers: Launchers, observer: Observer) -> None:
+        for number, matchup in enumerate(self._matchups, 1):
+            if len(self._matchups) > 1:
+                observer.tell(f"[{number}/{len(self._matchups)}] {matchup.label}")
+            folder = self._folder_of(matchup) / f"{number}-{matchup.sides[CANDIDATE].point()}"
+            with store.writing(folder):
+                folder.mkdir(parents=True)
+            refusals = {side: found.refusal for side, found in matchup.sides.items() if found.refusal}
+            self.verdict.failures += [Failure(matchup.label, s, "unsupported", why) for s, why in refusals.items()]
+            if not refusals:
+                with exclusive_device(matchup.sides[CANDIDATE], observer.progress):
+                    self._point(matchup, folder, launchers, observer)
+        self.verdict.account_for(self._criteria)
+
+    def _point(self, matchup: Matchup, folder: Path, launchers: Launchers, observer: Observer) -> None:
+        limits, remark = self._limits, self.verdict.remarks_on(matchup.label)
+        players = {
+            side: Player(side, experiment, launchers, folder, observer.progress, limits.hang_after)
+            for side, experiment in matchup.sides.items()
+        }
+        named = [definition(name) for name in self._criteria.named]
+        timed = all(s.latency for s in matchup.scenarios) and (not named or any(m.method for m in named))
+        memory = not named or any(metric.unit == "B" for metric in named)
+        match = Match(list(players.values()), timed, memory, limits.alternate, remark)
+        evidence = Evidence(matchup.label, self._criteria, len(self._matchups))
+        seconds: list[float] = []  # of each pair, without what only the first one pays
+        pair_seconds = 0.0
+        try:
+            while not seconds or (not evidence.is_enough() and sum(seconds) + pair_seconds <= limits.budget):
+                pair = match.play()
+                pairs.save(folder, len(seconds) + 1, pair)
+                evidence.add(pair)
+                self._pass_on_warnings(matchup, pair, remark)
+                if not seconds:
+                    self._contrast(matchup, pair, remark)
+                seconds.append(pair["seconds"] - (0 if seconds else sum(p.one_off_seconds for p in players.values())))
+                pair_seconds = median(seconds[1:] or seconds)
+                detail = f"pair {len(seconds)}, {sum(seconds):.0f} s of at most {limits.budget:g} s"
+                observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
+        except SideFailure as failure:
+            message = redact.scrub(f"{failure} Log: {players[failure.side].log}")
+            self.verdict.failures.append(Failure(matchup.label, failure.side, failure.status, message))
+        finally:
+            self.verdict.comparisons += evidence.comparisons(pair_seconds)
+            self.verdict.points.append(
+                {"point": matchup.label, "folder": str(folder), "pairs": len(seconds), "seconds": sum(seconds)}
+            )
+            for message in evidence.hidden_slowdowns():
+                remark("means_disagree", message)
+
+    @staticmethod
+    def _pass_on_warnings(matchup: Matchup, pair: pairs.Pair, remark: Callable[[str, str], None]) -> None:
+        found: dict[str, list[Notice]] = {
+            side: [*notices(experiment), *(n for rank in pair["sides"][side]["ranks"] for n in rank["warnings"])]
+            for side, experiment in matchup.sides.items()
+        }
+        for side in SIDES:
+            for notice in found[side]:
+                shared = all(notice in others for others in found.values())
+                remark(notice["code"], notice["message"] if shared else f"The {side}: {notice['message']}")
+
+    def _contrast(self, matchup: Matchup, pair: pairs.Pair, remark: Callable[[str, str], None]) -> None:
+        old, new = pair["sides"][BASELINE], pair["sides"][CANDIDATE]
+        facts = [
+            {**side["ranks"][0], "settings": side["settings"], "effective": side["ranks"][0]["effective"] | start}
+            for side in (old, new)
+            for start in [{"start_method": side["start_method"]}]
+        ]
+        contrast(self.verdict, matchup.label, *facts)
+        if old["settings"] == new["settings"]:
+            remark("same_sides", "Both sides have the same settings, so this gate shows only the machine's noise.")
+        if "output" in old and "output" in new and (how := output_difference(old["output"], new["output"])):
+            remark(
+                "different_outputs",
+                f"The two sides produced different outputs: {how}. Check that the candidate is still correct.",
+            )
