@@ -1,0 +1,54 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.commands import QUICK
+
+import steadybench
+from steadybench.analysis import metrics
+from steadybench.result import SCHEMA_VERSION
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def test_a_script_needs_no_main_guard(llama, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import sys
+import steadybench
+print("started")
+result = steadybench.run(overrides=["backend.model={llama}", "print_report=false", *{QUICK}])
+print(result.ok, result.metrics["generate.ttft"]["count"], result.path.exists(), "torch" in sys.modules)
+""")
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "started\nTrue 2 True False\n", done.stderr
+
+
+def test_run_sweep_and_load(bench, bert, tmp_path):
+    import torch
+
+    settings = {"backend.model": bert, "backend.torch_dtype": torch.bfloat16, "output_dir": tmp_path / "a b"}
+    settings |= {"launcher": "inline", "scenario": {"iterations": 3, "duration": 0, "warmup_runs": 0}}
+    result = steadybench.run(overrides=settings)
+    assert (result.effective["dtype"], result.metrics["forward.latency"]["count"]) == ("bfloat16", 3)
+    assert steadybench.load(tmp_path / "a b") == [result]
+    lines = [f"backend.model={bert}", "launcher=inline", *QUICK, "backend.seed=1,2", f"output_dir={tmp_path}"]
+    assert [point.config["backend"]["seed"] for point in steadybench.sweep(overrides=lines)] == [1, 2]
+
+
+def test_a_refusal_raises_and_a_failure_is_a_result(tmp_path):
+    with pytest.raises(steadybench.ConfigError, match="Did you mean torch_dtype"):
+        steadybench.run("llama_bnb", {"backend.torch_dtyp": "fp16"})
+    result = steadybench.run(overrides={"backend.model": tmp_path, "launcher": "inline", "output_dir": tmp_path})
+    assert not result.ok and "config.json" in result.error["message"]
+
+
+@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
+def test_every_format_version_opens_whole(bench, version):
+    path = SAMPLES / f"result.v{version}.json"
+    (result,) = steadybench.load(path)
+    assert result.to_dict() == json.loads(path.read_text())
+    for name, metric in metrics.compute(result.trials).items():
+        assert metric["value"] == pytest.approx(result.value(name))
+    assert "Time to first token" in bench("show", path).out

@@ -1,0 +1,105 @@
+"""The shape of the project: its layers, its docs, its examples and its package."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support.commands import QUICK
+
+from steadybench.render import reference
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src" / "steadybench"
+EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
+LAYERS = [
+    *("version", "errors", "redact", "result", "stats", "config", "system", "channel", "session", "runtime", "worker"),
+    *("launchers", "files", "store", "analysis", "points", "resume", "runner", "gating", "render", "compose"),
+    *("execute", "api", "cli", "__init__", "__main__"),
+]
+ONLY_IN = {
+    "torch transformers numpy peft bitsandbytes deepspeed accelerate huggingface_hub": {"runtime"},
+    "hydra omegaconf submitit": {"compose"},
+    "rich": {"render"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(path):
+            top, _, rest = name.partition(".")
+            if top == "steadybench":
+                assert LAYERS.index(rest.partition(".")[0]) <= LAYERS.index(layer), f"{path} imports {name}"
+            elastic = layer == "launchers" and name.startswith("torch.distributed")
+            for libraries, layers in ONLY_IN.items():
+                assert top not in libraries.split() or layer in layers or elastic, f"{path} imports {name}"
+
+
+def test_the_options_page_is_current():
+    assert (ROOT / "docs" / "options.md").read_text() == reference.page(), "run `make docs`"
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page} links to {target}"
+
+
+def test_the_commands_in_the_docs_are_accepted(bench, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    lines = re.findall(r"^(?:\$ )?bench (.*=.*)$", text.replace("\\\n", " "), re.M)
+    commands = [shlex.split(line, comments=True) for line in lines]
+    runs = [words for words in commands if words[0] not in ("show", "gate", "compare") and "--cfg" not in words]
+    assert len(runs) > 10
+    for words in runs:
+        run = bench("plan", *(word for word in words if word != "plan"))
+        assert run.code == 0 or "launcher.python" in run.err, (words, run.err)
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_is_accepted(bench, path):
+    run = bench("plan", f"--config-name={path}")
+    assert run.code == 0 and "unsupported" not in run.out, run.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_runs(bench, path):
+    short = ("scenario.iterations=1", "scenario.warmup_runs=0", "scenario.trials=1", "scenario.new_tokens=2")
+    assert bench(f"--config-name={path}", *QUICK, *short, "scenario.memory=false").ok["status"] == "ok"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_when_installed_outside_the_checkout(source, llama, tmp_path):
+    """The new environment borrows this one's libraries, as plain folders, so that it cannot see this checkout."""
+
+    def run(*words):
+        done = subprocess.run(list(map(str, words)), cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", requirement)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(site) in run("env/bin/python", "-c", "import steadybench; print(steadybench.__file__)")
+    assert "nf4 in 14 layers" in run("env/bin/bench", "--config-name=llama_bnb", f"backend.model={llama}", *QUICK)
