@@ -21,6 +21,10 @@ class ConfigError(SteadybenchError):
 
     exit_code = EXIT_REFUSED
 
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key  # the dotted key at fault, if it is one key
+
 
 class Unsupported(ConfigError):
     """Valid settings that cannot work together, or cannot work here. In a sweep it costs only its own point."""

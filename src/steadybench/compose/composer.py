@@ -27,7 +27,6 @@ from steadybench.compose.explain import explained
 from steadybench.compose.source import SCHEME, YamlSource
 from steadybench.config.experiment import GROUPS, Experiment
 from steadybench.config.packaged import DEFAULT_CONFIG, packaged_configs
-from steadybench.config.schema import default_of
 from steadybench.errors import ConfigError
 
 _COMPLETED = "_completed_"
@@ -40,13 +39,13 @@ def _register() -> None:
     setup_globals()
     SourcesRegistry.instance().register(YamlSource)
     store = ConfigStore.instance()
+    # As plain maps: the dataclasses check the values, by one set of rules for files, overrides and Python alike.
     for group, base in GROUPS.items():
         for choice in base.choices():
-            store.store(group=group, name=choice.name, node=choice)
+            store.store(group=group, name=choice.name, node=choice.defaults())
     # `backend`, `scenario` and `launcher` are not chosen here: files list them beside `benchmark`, and Hydra
     # refuses a group that appears twice.
-    root = {name: default_of(item) for name, item in Experiment.__dataclass_fields__.items() if name not in GROUPS}
-    root.pop("prefix")
+    root = {name: value for name, value in Experiment.defaults().items() if name not in GROUPS}
     store.store(
         name="benchmark", node={"defaults": ["_self_", {"model": "pretrained"}, {"quantization": "none"}], **root}
     )
@@ -186,7 +185,29 @@ class Composer:
             data["launcher"]["env"] = variables | (data["launcher"].get("env") or {})
 
     def experiment(self, lines: Sequence[str], sweeping: bool = False) -> Experiment:
-        return Experiment.from_dict(self.job(lines, sweeping))
+        data = self.job(lines, sweeping)
+        try:
+            return Experiment.from_dict(data)
+        except ConfigError as error:
+            place = self._place_of(error.key, lines) if error.key else None
+            raise ConfigError(f"{place}: {error}" if place else str(error)) from None
+
+    def _place_of(self, key: str, lines: Sequence[str]) -> str | None:
+        """The file and line that gave a key its value, unless an override did."""
+        parsed = [self.parse(line) for line in lines]
+        overridden = [f"{o.key_or_group}." for o in parsed if not self.is_choice(o)]
+        if any(f"{key}.".startswith(other) or other.startswith(f"{key}.") for other in overridden):
+            return None
+        choices = [str(o.input_line) for o in parsed if self.is_choice(o)]
+        sources = [source for source in self.loader.get_sources() if isinstance(source, YamlSource)]
+        with warnings.catch_warnings(action="ignore"):
+            merged = self.loader.compute_defaults_list(self.primary, choices, RunMode.MULTIRUN).defaults
+        for entry in reversed(merged):
+            name, package = str(entry.config_path), f"{entry.package}." if entry.package else ""
+            source = next((source for source in sources if source.is_config(name)), None)
+            if source and key.startswith(package) and (place := source.place_of(name, key.removeprefix(package))):
+                return place
+        return None
 
 
 def _get(data: dict[str, Any], group: str, key: str) -> Any:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from steadybench.config.schema import Section
 from steadybench.errors import ConfigError, suggest
 
 
@@ -30,19 +29,6 @@ def _missing(error: MissingConfigException, options: Callable[[str], list[str]])
     return f"{group}={name} is not a choice. {suggest(name, options(group))}{hint}"
 
 
-def _from_schema(error: OmegaConfBaseException) -> str:
-    owner, key = error.object_type, str(error.key)
-    if isinstance(owner, type) and issubclass(owner, Section):
-        try:
-            owner.require_key(key)
-            if not isinstance(error, ConfigKeyError | ConfigAttributeError):
-                owner.read(key, error.value)
-        except ConfigError as refusal:
-            return str(refusal)
-    where = f"{error.full_key}: " if error.full_key else ""
-    return f"{where}{str(error).splitlines()[0].rstrip('.')}. Correct that key."
-
-
 @contextmanager
 def explained(options: Callable[[str], list[str]]) -> Iterator[None]:
     """`options` lists a group's choices."""
@@ -57,7 +43,8 @@ def explained(options: Callable[[str], list[str]]) -> Iterator[None]:
         text = " ".join(str(error).split())
         file = re.match(r"In '(.+?)':", text)
         if isinstance(cause, OmegaConfBaseException):
-            text = f"In the config {file[1]}: {_from_schema(cause)}" if file else _from_schema(cause)
+            where = "".join(f"{part}: " for part in (file and f"In the config {file[1]}", cause.full_key) if part)
+            text = f"{where}{str(cause).splitlines()[0].rstrip('.')}. Correct that key."
         elif twice := re.search(r"Multiple values for (\S+?)\. |(\S+) appears more than once", text):
             group = twice[1] or twice[2]
             text = f"{group} is chosen twice. Write '- override {group}: CHOICE', last in the 'defaults' list."

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadybench import redact
+from steadybench.config.experiment import GROUPS
 from steadybench.errors import ConfigError
 
 SCHEME = "steadybench"
@@ -40,6 +41,9 @@ def _parse(path: Path, text: str) -> DictConfig:
         raise ConfigError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from None
     if not isinstance(config, DictConfig):
         raise ConfigError(f"{path} must hold a map of keys, such as 'backend:', and not a list.")
+    for group, value in config.items_ex(resolve=False):
+        if group in GROUPS and value is None:  # a heading with nothing under it must not wipe out the group's choice
+            del config[group]
     return config
 
 
@@ -59,6 +63,19 @@ class YamlSource(FileConfigSource):
 
     def list(self, config_path: str, results_filter: Any) -> list[str]:
         return sorted({name.removesuffix(".yml") for name in super().list(config_path, results_filter)})
+
+    def place_of(self, config_path: str, key: str) -> str | None:
+        """Where a config sets a dotted key, if it does."""
+        path = self._find(config_path)
+        assert path is not None
+        node, line = yaml.compose(_text(path), yaml.SafeLoader), 0
+        for part in key.split("."):
+            entries = node.value if isinstance(node, yaml.MappingNode) else []
+            found = next((entry for entry in entries if entry[0].value == part), None)
+            if found is None:
+                return None
+            line, node = found[0].start_mark.line + 1, found[1]
+        return f"{path}, line {line}"
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._find(config_path)

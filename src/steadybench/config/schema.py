@@ -60,9 +60,16 @@ class Section:
         return [name for name in _field_names(cls) if name != "_target_"]
 
     @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Every key at its default, as plain data."""
+        values = {item.name: default_of(item) for item in fields(cls)}
+        return {name: value.defaults() if isinstance(value, Section) else value for name, value in values.items()}
+
+    @classmethod
     def require_key(cls, name: str) -> None:
         if name not in _field_names(cls):
-            raise ConfigError(f"Unknown key {cls.prefix}{name}. {suggest(name, cls.key_names(), 'keys')}")
+            key = cls.prefix + name
+            raise ConfigError(f"Unknown key {key}. {suggest(name, cls.key_names(), 'keys')}", key)
 
     @classmethod
     def read(cls, name: str, value: Any) -> Any:
@@ -75,13 +82,13 @@ class Section:
             return parse(coerced) if parse and coerced is not None else coerced
         except ValueError as error:
             shown = "null" if value is None else value
-            raise ConfigError(f"{cls.prefix}{name}={shown} is not valid. {error}") from None
+            raise ConfigError(f"{cls.prefix}{name}={shown} is not valid. {error}", cls.prefix + name) from None
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
         if not isinstance(data, Mapping):
-            known = suggest(data, cls.key_names(), "keys")
-            raise ConfigError(f"{cls.prefix.rstrip('.')} must be a map of options, not {data!r}. {known}")
+            key, known = cls.prefix.rstrip("."), suggest(data, cls.key_names(), "keys")
+            raise ConfigError(f"{key} must be a map of options, not {data!r}. {known}", key)
         for name in data:
             cls.require_key(str(name))
         return cls(**data)
@@ -119,7 +126,8 @@ class Group(Section):
             group = cls.prefix.rstrip(".")
             raise ConfigError(
                 f"{group} holds options, so it cannot be {data!r}. "
-                f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'."
+                f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'.",
+                group,
             )
         target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
         siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
