@@ -40,6 +40,11 @@ class Channel:
         del self._buffer[: end + 1]
         return json.loads(line)
 
+    @property
+    def has_message(self) -> bool:
+        """Whether one has been read from the socket already, so that polling the socket would miss it."""
+        return b"\n" in self._buffer
+
     def _readable_by(self, deadline: float) -> bool:
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)

@@ -98,7 +98,8 @@ class Runner:
         """Give a point its next trial, and its result if that was the last."""
         point = self._plan.source[position]
         experiment, folder = point.experiment, folder_of(point.experiment)
-        with folder.held(lambda: self._observer.progress(Progress("waiting for another command on this point"))):
+        waiting = Progress("waiting for another command on this point")
+        with folder.held(lambda: self._observer.progress(waiting), alone=not experiment.launcher.spans_nodes):
             if experiment.refusal:
                 result = assemble(experiment, point.command, [], ("unsupported", experiment.refusal))
                 folder.save_failure(result)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from steadybench.config.experiment import Experiment
 from steadybench.config.schema import not_applicable
+from steadybench.errors import PointFailure
 from steadybench.result import Notice
 
 
@@ -22,6 +23,8 @@ class Session:
     experiment: Experiment
     # Returns once the parent has drawn the event, so that drawing never overlaps a timed call.
     report: Callable[[Progress], None] = lambda event: None
+    # Ends the point from any thread, while the job's own thread may be stuck.
+    abandon: Callable[[PointFailure], None] = lambda failure: None
     owns_process: bool = True  # false under the inline launcher, whose process must be left as it was found
     distributed: bool = False  # one of several ranks, described by torchrun's environment variables
     warnings: list[Notice] = field(default_factory=list)

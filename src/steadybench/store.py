@@ -107,12 +107,13 @@ class PointFolder:
         self.log = self.path / "worker.log"
 
     @contextmanager
-    def held(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Every change to the folder is made inside this."""
+    def held(self, on_wait: Callable[[], None] = lambda: None, alone: bool = True) -> Iterator[None]:
+        """Every change to the folder is made inside this. The nodes of one trial must not keep each other out."""
         with ExitStack() as stack:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(self.path / ".lock", on_wait))
+                if alone:
+                    stack.enter_context(locked(self.path / ".lock", on_wait))
             yield
 
     def save(self, result: Result) -> None:

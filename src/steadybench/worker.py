@@ -7,6 +7,7 @@ import errno
 import faulthandler
 import logging
 import re
+import threading
 import traceback
 from typing import Any
 
@@ -15,6 +16,7 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
 from steadybench.errors import ConfigError, PointFailure, missing_package
 from steadybench.result import Rank
+from steadybench.runtime.limit import MemoryLimit
 from steadybench.session import Progress, Session
 from steadybench.system import environment
 
@@ -68,30 +70,62 @@ class _FirstTimeOnly(logging.Filter):
         return True
 
 
+class _Service:
+    """A worker's end of the channel, and the session that its jobs share."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._opening = channel.receive()
+        self._limit: MemoryLimit | None = None
+        self.session: Session | None = None
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._sending:
+            self._channel.send(message)
+
+    def _report(self, event: Progress | None) -> None:
+        """Pause for the parent. With no event it only makes its checks, and it may answer with a warning."""
+        if self._limit and event:
+            self._limit.enter(event.phase)
+        self._send({"progress": event})
+        if (notices := self._channel.receive()) and self.session:
+            self.session.warnings.extend(notices)
+
+    def _fail(self, failure: PointFailure) -> None:
+        self._send({"failure": str(failure), "status": failure.status})
+
+    def _open(self) -> Session:
+        experiment = Experiment.from_dict(self._opening["experiment"])
+        if size := getattr(experiment.launcher, "memory_limit", None):
+            self._limit = MemoryLimit(size, self._fail)
+        return Session(experiment, self._report, self._fail)
+
+    def answer(self, request: dict[str, Any]) -> None:
+        try:
+            session = self.session = self.session or self._open()
+            answer = locate(request["job"])(session, **request["arguments"])
+            if self._limit:
+                self._limit.check()
+            if getattr(session.experiment.launcher, "device_isolation", False):
+                self._report(None)
+            self._send({"answer": answer})
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            failure = failure_from(error)
+            self._fail(self._limit.explain(failure) if self._limit else failure)
+
+
 def serve(channel: Channel) -> None:
     faulthandler.enable()
     handler = logging.StreamHandler()
     handler.addFilter(_FirstTimeOnly())
     logging.basicConfig(handlers=[handler], format="%(levelname)s %(name)s: %(message)s")
-
-    def report(event: Progress) -> None:
-        channel.send({"progress": event})
-        channel.receive()
-
-    session = None
+    service = None
     try:
-        opening = channel.receive()
+        service = _Service(channel)
         while True:
-            request = channel.receive()
-            try:
-                session = session or Session(
-                    Experiment.from_dict(opening["experiment"]), report, distributed=opening["distributed"]
-                )
-                channel.send({"answer": locate(request["job"])(session, **request["arguments"])})
-            except (Exception, SystemExit) as error:
-                traceback.print_exc()
-                failure = failure_from(error)
-                channel.send({"failure": str(failure), "status": failure.status})
+            service.answer(channel.receive())
     except EOFError:
-        if session:
-            session.cleanup.close()
+        if service and service.session:
+            service.session.cleanup.close()

@@ -18,6 +18,7 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
 from steadybench.config.schema import Group, Section, default_of, option
+from steadybench.config.torchrun import TorchrunConfig  # noqa: F401  (importing a choice registers it)
 from steadybench.errors import Unsupported
 from steadybench.result import Notice
 

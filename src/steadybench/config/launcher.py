@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from steadybench.config.schema import Group, option
-from steadybench.config.values import one_of, positive
-from steadybench.errors import Unsupported
+from steadybench.config.schema import Group, not_applicable, option
+from steadybench.config.values import byte_count, index_list, one_of, positive
+from steadybench.errors import Unsupported, suggest
 from steadybench.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
+
+_NUMA_SWITCHES = ("localalloc", "balancing", "all")
+_NUMA_CORES = ("cpunodebind", "physcpubind")
+_NUMA_KEYS = (*_NUMA_CORES, "membind", "preferred", "preferred-many", "interleave", *_NUMA_SWITCHES)
 
 
 def _interpreter(value: str) -> str:
@@ -34,6 +38,25 @@ def _variables(env: dict[str, Any]) -> dict[str, str | None]:
     }
 
 
+def _size(value: Any) -> int:
+    size = byte_count(value)
+    if size < 2**20:
+        raise ValueError(f"That is {size} bytes. Give it a unit, such as 512MiB or 2GiB.")
+    return size
+
+
+def _numa_policy(arguments: dict[str, Any]) -> dict[str, Any]:
+    policy: dict[str, Any] = {}
+    for name, value in arguments.items():
+        key = name.replace("_", "-")
+        if key not in _NUMA_KEYS:
+            raise ValueError(f"{name} is unknown. {suggest(key, _NUMA_KEYS, 'keys')}")
+        if isinstance(value, bool) != (key in _NUMA_SWITCHES) or value is None or isinstance(value, dict):
+            raise ValueError(f"{name} takes {'true or false' if key in _NUMA_SWITCHES else 'numbers, such as 0-1'}.")
+        policy[key] = ",".join(map(str, value)) if isinstance(value, list) else value
+    return policy
+
+
 @dataclass(kw_only=True)
 class LauncherConfig(Group):
     prefix: ClassVar[str] = "launcher."
@@ -43,6 +66,16 @@ class LauncherConfig(Group):
     def waits_for_device(self) -> bool:
         """Whether a trial waits until no other point in its output folder is using its device."""
         return True
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of a trial, if every node has as many as this one."""
+        return 1
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether other commands take part in each trial."""
+        return False
 
 
 @dataclass(kw_only=True)
@@ -68,10 +101,40 @@ class ProcessConfig(LauncherConfig):
     share_device: bool = option(
         False, "Let this point run while another point of the same output folder is using its device."
     )
+    memory_limit: Any = option(
+        None,
+        "The resident memory that a worker may reach, such as `8GiB`. Past it, the point is `out_of_memory`.",
+        _size,
+    )
+    cpu_affinity: Any = option(None, 'The cores that the worker may use: `0`, `"0-3"` or a list.', index_list)
+    numactl: bool = option(False, "Start the worker under `numactl`.")
+    numactl_kwargs: dict[str, Any] = option(
+        dict, "The arguments of `numactl`, such as `{cpunodebind: 0, membind: 0}`.", _numa_policy
+    )
+    device_isolation: bool = option(False, "Look for another process on the point's GPUs, between calls.")
+    device_isolation_action: str | None = option(
+        None, "What finding one leads to: `warn` (the default) or `error`.", one_of("warn", "error"), implied="warn"
+    )
 
     @property
     def waits_for_device(self) -> bool:
         return not self.share_device
+
+    def resolve(self) -> Iterator[Notice]:
+        if self.numactl and not any(value is not False for value in self.numactl_kwargs.values()):
+            raise Unsupported(
+                "launcher.numactl=true binds nothing by itself. Add a policy, such as "
+                "launcher.numactl_kwargs.cpunodebind=0 launcher.numactl_kwargs.membind=0."
+            )
+        for key in _NUMA_CORES:
+            if self.numactl and self.cpu_affinity and key in self.numactl_kwargs:
+                raise Unsupported(
+                    f"launcher.cpu_affinity and launcher.numactl_kwargs.{key} both choose the cores. Keep one."
+                )
+        if self.numactl_kwargs and not self.numactl:
+            yield not_applicable("launcher.numactl_kwargs", "launcher.numactl is false")
+        if self.device_isolation_action and not self.device_isolation:
+            yield not_applicable("launcher.device_isolation_action", "launcher.device_isolation is false")
 
 
 @dataclass(kw_only=True)

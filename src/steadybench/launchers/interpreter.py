@@ -1,9 +1,11 @@
 """Starting a Python interpreter for a worker or a fork server."""
 
 import os
+import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,7 +14,7 @@ from steadybench.config.backend import BackendConfig
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.errors import PointFailure
-from steadybench.system import gpus
+from steadybench.system import cpu, gpus
 
 BOOT = Path(__file__).with_name("boot.py")
 
@@ -45,6 +47,61 @@ def devices_of(experiment: Experiment) -> list[str]:
     return (found[int(index) : int(index) + 1] if index else found) or ["cpu"]
 
 
+def _cores(config: ProcessConfig) -> tuple[int, ...]:
+    if not config.cpu_affinity:
+        return ()
+    if not hasattr(os, "sched_setaffinity"):
+        raise PointFailure("launcher.cpu_affinity works only on Linux. Remove the key.", "unsupported")
+    allowed = cpu.allowed_cores()
+    if outside := [core for core in config.cpu_affinity if core not in allowed]:
+        raise PointFailure(
+            f"launcher.cpu_affinity names core {outside[0]}, which this process may not use. "
+            f"Choose among {','.join(map(str, allowed))}.",
+            "unsupported",
+        )
+    return tuple(sorted(config.cpu_affinity))
+
+
+@contextmanager
+def _pinned(cores: tuple[int, ...]) -> Iterator[None]:
+    """Pins the calling thread for a moment. A child inherits that, so no library ever sees other cores."""
+    if not cores:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _numactl(config: ProcessConfig, env: dict[str, str]) -> tuple[str, ...]:
+    """The words to put before the interpreter. They are tried first, so that a refusal is not taken for a crash."""
+    if not config.numactl:
+        return ()
+    program = shutil.which("numactl", path=env.get("PATH"))
+    if not program:
+        raise PointFailure(
+            "launcher.numactl needs the numactl program, which is not on PATH. Install it (apt install numactl), "
+            "or use launcher.cpu_affinity.",
+            "unsupported",
+        )
+    policy = {key: value for key, value in config.numactl_kwargs.items() if value is not False}
+    words = (program, *(f"--{key}" if value is True else f"--{key}={value}" for key, value in policy.items()))
+    tried = subprocess.run(
+        [*words, "/bin/sh", "-c", ":"], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    if tried.returncode:
+        said = next((line for line in (tried.stderr + tried.stdout).splitlines() if line.strip()), "no reason given")
+        raise PointFailure(
+            f"numactl refused {' '.join(words[1:])}: {said.strip()}. Correct launcher.numactl_kwargs; "
+            "numactl --hardware lists the nodes.",
+            "unsupported",
+        )
+    return words
+
+
 @dataclass(frozen=True)
 class Interpreter:
     """All that libraries can read at import. Workers may share a fork server only if this is equal."""
@@ -52,26 +109,29 @@ class Interpreter:
     command: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
     cwd: str
+    cores: tuple[int, ...] = ()  # none means those of this process
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
         config = experiment.launcher
         assert isinstance(config, ProcessConfig)
-        env = tuple(sorted(worker_environment(experiment).items()))
-        return cls((config.python or sys.executable,), env, os.getcwd())
+        env = worker_environment(experiment)
+        command = (*_numactl(config, env), config.python or sys.executable)
+        return cls(command, tuple(sorted(env.items())), os.getcwd(), _cores(config))
 
     def start(self, entry: str, descriptors: Sequence[int], output: int) -> subprocess.Popen[bytes]:
         """Call the function at `entry` with the descriptors, in a session that the terminal's signals do not reach."""
         try:
-            return subprocess.Popen(
-                [*self.command, str(BOOT), entry, *map(str, descriptors)],
-                env=dict(self.env),
-                cwd=self.cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=descriptors,
-                start_new_session=True,
-            )
+            with _pinned(self.cores):
+                return subprocess.Popen(
+                    [*self.command, str(BOOT), entry, *map(str, descriptors)],
+                    env=dict(self.env),
+                    cwd=self.cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=descriptors,
+                    start_new_session=True,
+                )
         except OSError as error:
             raise PointFailure(f"{self.command[0]} could not be started: {error}. Check launcher.python.") from None

@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from steadybench import worker
 from steadybench.channel import Channel
+from steadybench.system import shared_memory
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -48,6 +49,7 @@ def keep(channel_fd: int, lifeline_fd: int) -> NoReturn:
         os.kill(pid, signal.SIGKILL)
         status = os.waitpid(pid, 0)[1]
     _kill_orphans()
+    shared_memory.sweep(pid)
     with suppress(EOFError):
         lifeline.send({"exit": os.waitstatus_to_exitcode(status)})
     os._exit(0)

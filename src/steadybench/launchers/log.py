@@ -14,6 +14,7 @@ from steadybench import redact
 class Log(io.TextIOBase):
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.prefix = ""  # tells apart the processes that share a file
         self._partial = ""
         self._pumps: list[threading.Thread] = []
         self.tail: deque[str] = deque(maxlen=5)
@@ -28,7 +29,7 @@ class Log(io.TextIOBase):
             self.tail.extend(line for line in whole.splitlines() if line.strip())
             # A full disk is reported when the result is written; it must not stall the worker here.
             with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
-                file.write(whole + "\n")
+                file.write("".join(f"{self.prefix}{line}\n" for line in whole.split("\n")))
         return len(text)
 
     def pipe(self) -> int:

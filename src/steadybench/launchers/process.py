@@ -17,6 +17,7 @@ from steadybench.errors import PointFailure
 from steadybench.launchers.base import Launcher, Report, Worker
 from steadybench.launchers.forkserver import ForkServer, ServerGone
 from steadybench.launchers.interpreter import Interpreter
+from steadybench.launchers.isolation import Isolation
 from steadybench.launchers.log import Log
 from steadybench.session import Progress
 from steadybench.system import cgroup
@@ -34,18 +35,18 @@ class ProcessWorker(Worker):
         assert isinstance(experiment.launcher, ProcessConfig)
         self.config = experiment.launcher
         self.start_method = "forkserver" if server else "spawn"
-        self._report = report
+        self.report = report
         self._phase = "starting"
-        self._log = Log(log)
+        self.log = Log(log)
         self._oom_kills = cgroup.oom_kills()
-        self._deadline = time.monotonic() + self.config.timeout if self.config.timeout else None
+        self.deadline = time.monotonic() + self.config.timeout if self.config.timeout else None
         self._keeper: subprocess.Popen[bytes] | None = None
         self._ended = False
         self._exit_code: int | None = None
         self.pid: int | None = None
         (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
-        self._channel, self._lifeline = Channel(channel), Channel(lifeline)
-        descriptors, output = [far_channel.detach(), far_lifeline.detach()], self._log.pipe()
+        self.channel, self._lifeline = Channel(channel), Channel(lifeline)
+        descriptors, output = [far_channel.detach(), far_lifeline.detach()], self.log.pipe()
         try:
             if server:
                 server.fork([*descriptors, output])
@@ -59,17 +60,34 @@ class ProcessWorker(Worker):
             for descriptor in (*descriptors, output):
                 os.close(descriptor)
         with suppress(EOFError, TimeoutError):  # the first `ask` meets the same end, and explains it
-            self.pid = self._lifeline.receive(self._deadline)["pid"]
-            self._channel.send({"experiment": experiment.asked, "distributed": False})
+            self.pid = self._lifeline.receive(self.deadline)["pid"]
+            self.channel.send({"experiment": experiment.asked})
+        self.isolation = Isolation(experiment, self.pid) if self.config.device_isolation and self.pid else None
 
     def ask(self, job: str, **arguments: Any) -> list[Any]:
+        self.request(job, **arguments)
+        while (answers := self.step()) is None:
+            pass
+        return answers
+
+    def request(self, job: str, **arguments: Any) -> None:
+        """Start a job without waiting for it."""
+        with suppress(EOFError):  # `step` meets the same end, and explains it
+            self.channel.send({"job": job, "arguments": arguments})
+
+    def step(self) -> list[Any] | None:
+        """Wait for the worker's next message and deal with it. Returns as `ask` does once that is the answer."""
         try:
-            self._channel.send({"job": job, "arguments": arguments})
-            while "progress" in (message := self._channel.receive(self._deadline)):
-                event = Progress(*message["progress"])
-                self._phase = event.phase
-                self._report(event)
-                self._channel.send("go")
+            message = self.channel.receive(self.deadline)
+            if "progress" in message:
+                if message["progress"]:
+                    event = Progress(*message["progress"])
+                    self._phase = event.phase
+                    self.report(event)
+                notices = self.isolation.check() if self.isolation else []
+                with suppress(EOFError):  # it may have said why before it ended
+                    self.channel.send(notices)
+                return None
         except TimeoutError:
             self.close(gently=False)
             raise PointFailure(
@@ -104,30 +122,32 @@ class ProcessWorker(Worker):
                 f"The worker crashed with {name}, {signal.strsignal(-code)} {step}. Its log shows where.", "crashed"
             )
         how = "was lost" if code is None else f"exited with code {code}"
-        words = f" Its last words: {self._log.tail[-1][:300]}" if self._log.tail else ""
+        words = f" Its last words: {self.log.tail[-1][:300]}" if self.log.tail else ""
         return PointFailure(f"The worker {how} before it had finished {step}. See its log.{words}", "crashed")
 
     def close(self, gently: bool) -> None:
         if self._ended:
             return
         self._ended = True
+        if self.isolation:
+            self.isolation.close()
         try:
             if gently:
-                self._channel.close()
+                self.channel.close()
                 self._await_exit()
             if self._exit_code is None:
                 with suppress(OSError):
                     self._lifeline.socket.shutdown(socket.SHUT_WR)
                 self._await_exit()
         finally:
-            self._channel.close()
+            self.channel.close()
             self._lifeline.close()
         if self._keeper:
             with suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(1)
             self._keeper.kill()
             self._exit_code = self._keeper.wait() if self._exit_code is None else self._exit_code
-        self._log.drain()
+        self.log.drain()
 
     def _await_exit(self) -> None:
         deadline = time.monotonic() + _TIDY_SECONDS

@@ -44,9 +44,14 @@ def choose_device(session: Session) -> torch.device:
 
 def set_threads(session: Session) -> None:
     config = session.experiment.backend
-    if config.intra_op_num_threads:
+    cores = cpu.describe()["available_cores"]
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"]) if session.distributed else 1
+    threads = config.intra_op_num_threads
+    if not threads and ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        threads = max(1, int(min(torch.get_num_threads(), cores)) // ranks)  # each rank would take every core
+    if threads:
         session.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(config.intra_op_num_threads)
+        torch.set_num_threads(threads)
     if config.inter_op_num_threads not in (None, torch.get_num_interop_threads()):
         try:
             torch.set_num_interop_threads(config.inter_op_num_threads)
@@ -54,8 +59,14 @@ def set_threads(session: Session) -> None:
             raise Unsupported(
                 "backend.inter_op_num_threads can be set only once in a process. Use launcher=process."
             ) from None
-    cores = cpu.describe()["available_cores"]
-    if torch.get_num_threads() > max(1, cores):
+    if ranks > 1 and ranks * torch.get_num_threads() > cores:
+        fewer = "launcher.nproc_per_node" if ranks > cores else "backend.intra_op_num_threads"
+        session.warn(
+            "oversubscribed",
+            f"{ranks} ranks run {ranks * torch.get_num_threads()} threads on {cores:g} available cores, so they wait "
+            f"for each other. Set {fewer}={max(1, int(cores) if ranks > cores else int(cores) // ranks)}.",
+        )
+    elif torch.get_num_threads() > max(1, cores):
         session.warn(
             "oversubscribed",
             f"PyTorch runs {torch.get_num_threads()} threads on {cores:g} available cores, so they wait for each "

@@ -52,3 +52,15 @@ def visible(env: Mapping[str, str]) -> list[dict[str, Any]]:
         return gpus
     names = [name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
     return [gpu for name in names for gpu in gpus if name == str(gpu["index"]) or gpu["uuid"].startswith(name)]
+
+
+def processes(uuid: str) -> set[int] | None:
+    """The processes that hold a GPU, numbered as the driver sees them. None if it will not say."""
+    with nvml() as library:
+        if library is None:
+            return None
+        try:
+            handle = library.nvmlDeviceGetHandleByUUID(uuid)
+            return {process.pid for process in library.nvmlDeviceGetComputeRunningProcesses(handle)}
+        except library.NVMLError:
+            return None

@@ -1,7 +1,155 @@
 """DeepSpeed's inference engine."""
 
-from steadybench.runtime.backends.pytorch.step import Step
+import fcntl
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from steadybench.errors import PointFailure, Unsupported, missing_package, suggest
+from steadybench.runtime.backends.pytorch.parallel import Splitting
+from steadybench.session import Progress
+from steadybench.system import shared_memory
+
+_ARGUMENTS = "backend.deepspeed_inference_config"
+_GPU_ONLY = ("replace_with_kernel_inject", "enable_cuda_graph", "use_triton")
 
 
-class DeepSpeed(Step):
-    pass
+class DeepSpeed(Splitting):
+    key = "backend.deepspeed_inference"
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        if not self.config.deepspeed_inference:
+            return
+        if importlib.util.find_spec("deepspeed") is None:
+            raise missing_package(self.key, "deepspeed", extra="deepspeed")
+        device = self.backend.device
+        variables = {
+            "DS_ACCELERATOR": device.type,
+            "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"] if self.session.distributed else "1",
+            # It builds its operators with ninja, which pip puts beside an interpreter that may not be on PATH.
+            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
+        }
+        self.session.cleanup.enter_context(mock.patch.dict(os.environ, variables))
+        self.session.report(Progress("importing DeepSpeed"))
+        self._library = importlib.import_module("deepspeed")
+        self._arguments = self._read_arguments()
+        if "dtype" in self._arguments:
+            loader["dtype"] = self._arguments["dtype"]
+        model = self.outline()
+        if self.world_size > 1:
+            self._require_policy(model)
+            self._join()
+
+    def _read_arguments(self) -> dict[str, Any]:
+        """The user's, checked by DeepSpeed's own schema, with our defaults where its own would change the model."""
+        schema = self._library.inference.config.DeepSpeedInferenceConfig
+        names = {alias: name for name, field in schema.model_fields.items() for alias in (name, field.alias) if alias}
+        arguments = {}
+        for key, value in self.config.deepspeed_inference_config.items():
+            if key not in names:
+                raise Unsupported(f"Unknown key {_ARGUMENTS}.{key}. {suggest(key, schema.model_fields, 'keys')}")
+            if value is not None:
+                arguments[names[key]] = value
+        if "dtype" in arguments:
+            arguments["dtype"] = getattr(torch, arguments["dtype"])
+            self._require_dtype(arguments["dtype"])
+        try:
+            parsed = schema(**arguments)
+        except (ValueError, AssertionError) as error:
+            problem = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
+            where = ".".join(map(str, (_ARGUMENTS, *problem["loc"])))
+            raise Unsupported(f"{where} is not valid: {problem['msg']}. Correct it or remove it.") from None
+        split = parsed.tensor_parallel
+        if "tp_size" in split.model_fields_set and split.tp_size != self.world_size:
+            raise Unsupported(
+                f"{_ARGUMENTS} asks for tp_size={split.tp_size}, and the launcher has {self.world_size}. "
+                f"Use launcher=torchrun with {split.tp_size} ranks, or leave tp_size out."
+            )
+        for key in _GPU_ONLY:
+            if getattr(parsed, key) and self.backend.device.type != "cuda":
+                raise Unsupported(f"{_ARGUMENTS}.{key} needs a CUDA GPU. Remove it.")
+        if self.backend.workload.kwargs.get("num_beams", 1) > 1:
+            raise Unsupported("DeepSpeed cannot search with beams. Remove scenario.generate_kwargs.num_beams.")
+        arguments.pop("mp_size", None)
+        arguments["tensor_parallel"] = arguments.get("tensor_parallel", {}) | {"tp_size": self.world_size}
+        if (prompt := self.backend.workload.inputs.get("input_ids")) is not None:
+            length = prompt.shape[-1] + self.backend.workload.kwargs.get("max_new_tokens", 0)
+            arguments.setdefault("max_out_tokens", max(parsed.max_out_tokens, length))
+        return arguments
+
+    def _require_dtype(self, dtype: torch.dtype) -> None:
+        if dtype not in self._library.accelerator.get_accelerator().supported_dtypes():
+            raise Unsupported(f"DeepSpeed cannot run {dtype} on this device. Set backend.torch_dtype=float32.")
+
+    def _require_policy(self, model: Any) -> None:
+        if self._arguments.get("replace_with_kernel_inject"):
+            return
+        try:
+            self._library.module_inject.auto_tp.AutoTP.tp_parser(model)
+        except AssertionError:
+            raise Unsupported(
+                f"DeepSpeed cannot split a {model.config.model_type} model over several ranks. "
+                "Use launcher=process, or a model such as Llama, Mistral or Qwen."
+            ) from None
+
+    def _join(self) -> None:
+        """On a CPU its ranks talk through files in /dev/shm, which it names after MASTER_ADDR and never removes."""
+        if self.backend.device.type != "cpu":
+            self._library.init_distributed("nccl")
+            return
+        self._build_operator()
+        pids: list[Any] = [None] * self.world_size
+        dist.all_gather_object(pids, os.getpid())
+        with mock.patch.dict(os.environ, MASTER_ADDR=shared_memory.mark(pids)):
+            self._library.init_distributed("gloo")
+        dist.barrier()  # every rank has mapped them, so they need no name any longer
+        shared_memory.sweep(os.getpid())
+
+    def _build_operator(self) -> None:
+        self.session.report(Progress("building DeepSpeed's operator", detail="slow only the first time"))
+        from torch.utils.cpp_extension import _get_build_directory
+
+        folder = Path(_get_build_directory("deepspeed_shm_comm", verbose=False))
+        with (folder / "steadybench.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_size:  # a worker was killed here, and torch would wait on its lock for ever
+                (folder / "lock").unlink(missing_ok=True)
+            print("building", file=lock, flush=True)
+            try:
+                self._library.comm.torch.build_shm_op()
+            except RuntimeError as error:
+                raise PointFailure(
+                    "DeepSpeed could not build its operator for CPU ranks. It needs ninja and a C++ compiler; "
+                    "the compiler's words are in the worker's log."
+                ) from error
+            finally:
+                lock.truncate(0)
+
+    def apply(self, model: Any) -> Any:
+        if not self.config.deepspeed_inference:
+            return model
+        arguments = {"dtype": model.dtype} | self._arguments
+        self._require_dtype(arguments["dtype"])
+        return self._library.init_inference(model, arguments)
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        if not any(type(module).__module__ == "deepspeed.inference.engine" for module in model.modules()):
+            return {"deepspeed": False}
+        kernels = sum(type(module).__module__.startswith("deepspeed.model_impl") for module in model.modules())
+        if not kernels and (self.world_size == 1 or self._arguments.get("replace_with_kernel_inject")):
+            self.session.warn(
+                "deepspeed_idle",
+                "DeepSpeed put none of its own kernels in the model, so its layers are PyTorch's. It gains from "
+                f"launcher=torchrun, or on a GPU from {_ARGUMENTS}.replace_with_kernel_inject=true.",
+            )
+        found = {"deepspeed": True, "deepspeed_kernel_modules": kernels}
+        if kernels:  # these layers keep their weights under other names, so only the engine can tell
+            return found | {"parameters": self._parameters, "sharded_modules": kernels * (self.world_size > 1)}
+        return found | self.census()

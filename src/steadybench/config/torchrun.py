@@ -1,0 +1,153 @@
+"""The launcher that runs a point as several ranks, on one node or more."""
+
+import ipaddress
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from steadybench.config.launcher import ProcessConfig
+from steadybench.config.schema import not_applicable, option
+from steadybench.config.values import at_least, one_of
+from steadybench.errors import Unsupported, suggest
+from steadybench.result import Notice
+
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
+
+_RENDEZVOUS_KEYS = {
+    "c10d": ("timeout", "is_host", "join_timeout", "last_call_timeout", "close_timeout", "read_timeout"),
+    "static": ("timeout", "rank"),
+}
+
+
+def _host_and_port(endpoint: str) -> tuple[str, int]:
+    match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?", endpoint)
+    if not match or int(match[2] or 0) > 65535:
+        raise ValueError("Give HOST:PORT, such as node1:29400.")
+    return match[1].strip("[]"), int(match[2] or 29400)
+
+
+def _endpoint(value: str) -> str:
+    _host_and_port(value)
+    return value
+
+
+def _rendezvous_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    known = dict.fromkeys(key for keys in _RENDEZVOUS_KEYS.values() for key in keys)
+    for key, value in settings.items():
+        if key not in known:
+            raise ValueError(f"{key} is unknown. {suggest(key, known, 'keys')}")
+        if not isinstance(value, int):
+            raise ValueError(f"{key} must be {'true or false' if key == 'is_host' else 'a whole number'}.")
+    return settings
+
+
+def _seconds(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("It must be 1 or more, or -1 for the default.")
+    return value
+
+
+@dataclass(kw_only=True)
+class TorchrunConfig(ProcessConfig):
+    """Runs each trial as several fresh processes that work in step: over gloo on a CPU, over NCCL on GPUs."""
+
+    implementation: ClassVar[str] = "steadybench.launchers.torchrun.TorchrunLauncher"
+
+    _target_: str = "steadybench.config.torchrun.TorchrunConfig"
+    name: str = "torchrun"
+
+    nproc_per_node: int = option(2, "Ranks on this node. With GPUs, each rank takes one.", at_least(1))
+    min_nodes: int = option(1, "The nodes that must join before a trial starts.", at_least(1))
+    max_nodes: int | None = option(
+        None, "Must equal `min_nodes`, its default: a point has one number of ranks.", at_least(1), implied=1
+    )
+    rdzv_backend: str = option("c10d", "How the nodes meet: `c10d` or `static`.", one_of(*_RENDEZVOUS_KEYS))
+    rdzv_endpoint: str = option(
+        "localhost:0", "`HOST:PORT` of the node where all meet. Port 0 is any free one, for a single node.", _endpoint
+    )
+    rdzv_id: str = option("steadybench", "The job's name at the endpoint. The same on every node.")
+    rdzv_timeout: int = option(-1, "Seconds to wait for the other nodes. -1 is 600.", _seconds)
+    rdzv_configs: dict[str, Any] = option(
+        dict,
+        "The rendezvous's own settings: this node's `rank` for `static`, `is_host` for `c10d`, …",
+        _rendezvous_settings,
+    )
+    local_addr: str | None = option(None, "This node's name at the rendezvous. `c10d` numbers the nodes by it.")
+    socket_ifname: str | None = option(None, "The network interface for gloo and NCCL, such as `eth0`.")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, port = _host_and_port(self.rdzv_endpoint)
+        return "127.0.0.1" if host == "localhost" else host, port
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.address[0]).is_loopback
+        except ValueError:
+            return False
+
+    @property
+    def patience(self) -> int:
+        """Seconds to wait for another node."""
+        given = (self.rdzv_timeout, self.rdzv_configs.get("join_timeout", -1), self.rdzv_configs.get("timeout", -1))
+        return next((seconds for seconds in given if seconds > 0), 600)
+
+    @property
+    def world_size(self) -> int:
+        return self.nproc_per_node * self.min_nodes
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.min_nodes > 1
+
+    @property
+    def waits_for_device(self) -> bool:
+        return super().waits_for_device and not self.spans_nodes  # the other writer may be a node of this trial
+
+    def resolve(self) -> Iterator[Notice]:
+        yield from super().resolve()
+        if self.max_nodes not in (None, self.min_nodes):
+            raise Unsupported(
+                f"launcher.min_nodes={self.min_nodes} and launcher.max_nodes={self.max_nodes} would let the number of "
+                "ranks change from one trial to the next. Set both to the number of nodes."
+            )
+        self.max_nodes = self.min_nodes
+        if self.spans_nodes and not self.address[1]:
+            raise Unsupported(
+                f"launcher.min_nodes={self.min_nodes} needs a place where the nodes meet. "
+                "Set launcher.rdzv_endpoint=HOST:PORT to the same value on each."
+            )
+        rank = self.rdzv_configs.get("rank", None if self.spans_nodes else 0)
+        if self.rdzv_backend == "static" and rank not in range(self.min_nodes):
+            raise Unsupported(
+                "launcher.rdzv_backend=static needs each node's number. Set launcher.rdzv_configs.rank, from 0 "
+                f"(the endpoint's node) to {self.min_nodes - 1}."
+            )
+        for key in self.rdzv_configs.keys() - _RENDEZVOUS_KEYS[self.rdzv_backend]:
+            yield not_applicable(f"launcher.rdzv_configs.{key}", f"the rendezvous is {self.rdzv_backend}")
+        if self.rdzv_backend == "static" and self.local_addr:
+            yield not_applicable("launcher.local_addr", "the rendezvous is static")
+
+    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        backend = experiment.backend
+        if backend.device == "mps":
+            raise Unsupported("launcher=torchrun cannot use backend.device=mps. Use backend.device=cpu.")
+        if ":" in (backend.device or ""):
+            raise Unsupported(
+                f"launcher=torchrun gives each rank its own GPU, so backend.device={backend.device} cannot hold. "
+                "Use backend.device=cuda, and choose the GPUs with backend.device_ids."
+            )
+        if getattr(backend, "device_map", None) is not None and self.nproc_per_node > 1:
+            raise Unsupported(
+                "backend.device_map would put every rank's model on the same devices. Remove it, or use "
+                "launcher=process."
+            )
+        if self.world_size > 1 and not getattr(backend, "splits_model", False):
+            yield {
+                "code": "replicas",
+                "message": f"Each of the {self.world_size} ranks ran a whole copy of the model, and the figures are "
+                "those of one copy beside the others. Set backend.tp_plan=auto to split the model instead.",
+            }

@@ -1,0 +1,186 @@
+"""Runs each trial as several workers, one for each rank, and one more for the node's elastic agent."""
+
+import os
+import re
+import selectors
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from steadybench import redact
+from steadybench.config.experiment import Experiment
+from steadybench.config.torchrun import TorchrunConfig
+from steadybench.errors import PointFailure
+from steadybench.launchers.base import Launcher, Report, Worker
+from steadybench.launchers.process import ProcessLauncher, ProcessWorker
+from steadybench.session import Progress, Session
+
+_AGENT = "steadybench.launchers.agent"
+_LOCAL_JOBS = ("steadybench.worker.surroundings",)  # each node asks these on its own, when it needs to
+_LOST_PEER = re.compile(r"(reset|closed) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError", re.I)
+_CAUSE_SECONDS = 3  # how long a rank that has only lost a peer waits for the peer's own story
+_ANNOUNCE_SECONDS = 8
+
+
+def become_rank(session: Session, variables: dict[str, str], defaults: dict[str, str]) -> None:
+    """Job: make a worker one of the ranks."""
+    os.environ.update({**defaults, **os.environ, **variables})
+    session.distributed = True
+
+
+def _speaking(workers: Sequence[ProcessWorker], deadline: float | None) -> list[ProcessWorker]:
+    """Sleep until some of the workers have a message or have ended. None of them, once the deadline has passed."""
+    if ready := [worker for worker in workers if worker.channel.has_message]:
+        return ready
+    with selectors.DefaultSelector() as selector:
+        for worker in workers:
+            selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+        while (left := 86400 if deadline is None else min(86400, deadline - time.monotonic())) > 0:
+            if events := selector.select(left):
+                return [key.data for key, _ in events]
+    return []
+
+
+class TorchrunWorker(Worker):
+    def __init__(self, experiment: Experiment, start: Callable[[], ProcessWorker], report: Report) -> None:
+        assert isinstance(experiment.launcher, TorchrunConfig)
+        self.config = experiment.launcher
+        self._experiment, self._start, self._report = experiment, start, report
+        self._numbers: dict[ProcessWorker, str] = {}  # each rank's number over all nodes, once they have met
+        self._agent: ProcessWorker | None = None
+        self._failed = self._told_by_agent = False
+        self.ranks = [start()]
+        self.start_method = self.ranks[0].start_method
+
+    @property
+    def pid(self) -> int | None:
+        return self.ranks[0].pid
+
+    def ask(self, job: str, **arguments: Any) -> list[Any]:
+        if job in _LOCAL_JOBS:
+            return self.ranks[0].ask(job, **arguments)
+        try:
+            if self._agent is None:
+                self._meet()
+            for rank in self.ranks:
+                rank.request(job, **arguments)
+            return [answer for node in self._exchange(self._answers(self.ranks)) for answer in node]
+        except PointFailure as failure:
+            self._failed = True  # the other ranks may be stuck in a collective
+            raise self._announced(failure) from None
+
+    def _meet(self) -> None:
+        config = self.config
+        while len(self.ranks) < config.nproc_per_node:
+            self.ranks.append(self._start())
+        agent = self._agent = self._start()
+        agent.log.prefix = "[agent] "
+        for index, worker in ((None, agent), *enumerate(self.ranks)):
+            if index != 0:
+                worker.report = lambda event: None
+            if worker.isolation:
+                worker.isolation.keep_to(index)
+        if config.spans_nodes:
+            self._report(Progress("waiting for the other nodes", detail=f"at {config.rdzv_endpoint}"))
+        environments = agent.ask(f"{_AGENT}.meet", pids=[rank.pid for rank in self.ranks])[0]
+        interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+        chosen = dict.fromkeys(interfaces, config.socket_ifname) if config.socket_ifname else {}
+        loopback = dict.fromkeys(interfaces, "lo" if sys.platform == "linux" else "lo0") if config.on_loopback else {}
+        for rank, variables in zip(self.ranks, environments, strict=True):
+            self._numbers[rank] = variables["RANK"]
+            rank.log.prefix = f"[rank {variables['RANK']}] "
+            rank.request(f"{__name__}.become_rank", variables=variables | chosen, defaults=loopback)
+        self._answers(self.ranks)
+        self._require_same_point()
+
+    def _require_same_point(self) -> None:
+        settings = self._experiment.settings()
+        ours = {
+            key: value for key, value in settings.items() if not key.startswith(("launcher.", "backend.device_ids"))
+        }
+        first, *others = self._exchange(ours)
+        for other in others:
+            if keys := sorted(key for key in first | other if first.get(key) != other.get(key)):
+                raise PointFailure(
+                    f"The nodes are running different points: they differ in {', '.join(keys)}. "
+                    "Run the same command on each."
+                )
+
+    def _exchange(self, value: Any) -> list[Any]:
+        if not (self.config.spans_nodes and self._agent):
+            return [value]
+        self._agent.request(f"{_AGENT}.exchange", value=value)
+        return list(self._answers([self._agent])[0])
+
+    def _answers(self, asked: Sequence[ProcessWorker]) -> list[Any]:
+        """Raises the first failure of any process, unless that only tells of a lost peer and its cause follows."""
+        assert self._agent
+        listening = [*self.ranks, self._agent]
+        answers: dict[ProcessWorker, Any] = {}
+        deadline, echo = self.ranks[0].deadline, None
+        while echo or len(answers) < len(asked):
+            speaking = _speaking(listening, deadline)
+            if echo and not speaking:
+                raise echo
+            for worker in speaking or self.ranks[:1]:  # with nothing to read, its step raises the timeout
+                try:
+                    if answer := worker.step():
+                        answers[worker] = answer[0]
+                except PointFailure as failure:
+                    if worker is self._agent or not speaking:
+                        self._told_by_agent = worker is self._agent
+                        raise
+                    named = PointFailure(f"Rank {self._numbers[worker]}: {failure}", failure.status)
+                    if not _LOST_PEER.search(str(failure)):
+                        raise (failure if failure.status == "unsupported" else named) from None
+                    listening.remove(worker)
+                    if not echo:
+                        deadline = time.monotonic() + _CAUSE_SECONDS
+                        echo = PointFailure(
+                            f"Rank {self._numbers[worker]} lost its connection to another rank. Check that the other "
+                            "nodes are still running, and see the worker's log.",
+                            "crashed",
+                        )
+        return [answers[worker] for worker in asked]
+
+    def _announced(self, failure: PointFailure) -> PointFailure:
+        """Tell the other nodes. The agent answers with the failure that came first, on whichever node."""
+        agent = self._agent
+        if agent and self._numbers and self.config.spans_nodes and not self._told_by_agent:
+            agent.deadline = None
+            agent.request(f"{_AGENT}.announce", message=redact.scrub(str(failure)), status=failure.status)
+            deadline = time.monotonic() + _ANNOUNCE_SECONDS
+            try:
+                while _speaking([agent], deadline):
+                    agent.step()
+            except PointFailure as first:
+                return first
+        return failure
+
+    def close(self, gently: bool) -> None:
+        gently = gently and not self._failed
+        # All at once, since a rank that leaves its process group may wait for the others.
+        with ThreadPoolExecutor(len(self.ranks)) as pool:
+            list(pool.map(lambda rank: rank.close(gently), self.ranks))
+        if self._agent:
+            self._agent.close(gently)
+
+
+class TorchrunLauncher(Launcher):
+    def __init__(self, many: bool) -> None:
+        super().__init__(many)
+        self.processes = ProcessLauncher(many=True)  # even one trial needs several
+
+    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
+        def start_one() -> ProcessWorker:
+            worker = self.processes.start(experiment, log, report)
+            assert isinstance(worker, ProcessWorker)
+            return worker
+
+        return TorchrunWorker(experiment, start_one, report)
+
+    def close(self) -> None:
+        self.processes.close()
