@@ -20,30 +20,27 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".py", ".model", ".txt")
 _HASHED_WHOLE = 2**20
 
 
-class Checkpoint:
-    """`folder` holds config.json from the start, and the weights after `fetch_weights`."""
+class Repository:
+    """A folder or a hub name. `noun` is what messages call it."""
 
-    def __init__(self, session: Session, name: str, revision: str | None, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Session, name: str, revision: str | None, kwargs: dict[str, Any], noun: str = "model"
+    ) -> None:
         self._session = session
+        self._noun = noun
+        self._files: dict[str, Path | None] = {}
         self.name = name
         self.hub_kwargs = {key: kwargs[key] for key in HUB_KEYS if key in kwargs}
         self.is_local = os.path.isdir(name)
         self.revision = revision
-        if self.is_local and revision:
-            session.note("model.revision", "the model is a local folder")
-        config = self.file("config.json")
-        if config is None:
-            raise PointFailure(
-                f"The model {name} has no config.json, so it is not a transformers checkpoint. "
-                "Name a model saved with save_pretrained."
-            )
-        self.folder = config.parent
-        if not self.is_local:
-            # Every other file comes from the same commit, whatever is pushed meanwhile.
-            self.revision = config.parts[len(config.parts) - config.parts[::-1].index("snapshots")]
 
     def file(self, filename: str) -> Path | None:
-        """One file, downloaded if need be; None if the checkpoint has no such file."""
+        """One file, downloaded if need be; None if there is no such file. The hub is asked once for each."""
+        if filename not in self._files:
+            self._files[filename] = self._find(filename)
+        return self._files[filename]
+
+    def _find(self, filename: str) -> Path | None:
         if self.is_local:
             path = Path(self.name, self.hub_kwargs.get("subfolder") or "", filename)
             return path if path.is_file() else None
@@ -52,32 +49,54 @@ class Checkpoint:
             return Path(hf_hub_download(self.name, filename, revision=self.revision, tqdm_class=bar, **self.hub_kwargs))
         except Exception as error:
             absent = isinstance(error, errors.EntryNotFoundError)
+            # Offline, a file that is not in the cache cannot be told from one that does not exist.
             if absent and (filename != "config.json" or not isinstance(error, errors.LocalEntryNotFoundError)):
                 return None
             raise PointFailure(self._explain(error)) from error
 
     def _explain(self, error: Exception) -> str:
-        name = self.name
+        name, subject = self.name, f"The {self._noun} {self.name}"
         login = "log in with `hf auth login`, or set HF_TOKEN"
         if isinstance(error, errors.HFValidationError) or os.path.exists(name):
-            return f"The model {name} was not found: it is not a folder, and not a hub name. Check the path."
+            return f"{subject} was not found: it is not a folder, and not a hub name. Check the path."
         if isinstance(error, errors.GatedRepoError):
-            return f"The model {name} is gated. Ask for access at https://huggingface.co/{name}, then {login}."
+            return f"{subject} is gated. Ask for access at https://huggingface.co/{name}, then {login}."
         if isinstance(error, errors.RevisionNotFoundError):
-            return f"The model {name} has no revision {self.revision}. Check model.revision."
+            key = "model.revision" if self._noun == "model" else "backend.processor_kwargs.revision"
+            return f"{subject} has no revision {self.revision}. Check {key}."
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
             return (
-                f"The model {name} was not found: there is no such folder, and the hub does not give it to you. "
+                f"{subject} was not found: there is no such folder, and the hub does not give it to you. "
                 f"Check the name; for a private or gated model, {login}."
             )
         if isinstance(error, errors.LocalEntryNotFoundError):
             return (
-                f"The model {name} was not found: there is no such folder, it is not in the cache, and the hub is "
+                f"{subject} was not found: there is no such folder, it is not in the cache, and the hub is "
                 "out of reach or offline mode is on. Check the name and the connection."
             )
         return f"Downloading {name} failed: {error}. Check the connection and the free disk space, and run it again."
+
+
+class Checkpoint(Repository):
+    """`folder` holds config.json from the start, and the weights after `fetch_weights`."""
+
+    def __init__(self, session: Session, name: str, revision: str | None, kwargs: dict[str, Any]) -> None:
+        super().__init__(session, name, revision, kwargs)
+        if self.is_local and revision:
+            session.note("model.revision", "the model is a local folder")
+        config = self.file("config.json")
+        if config is None:
+            where = f" in the subfolder {kwargs['subfolder']}" if kwargs.get("subfolder") else ""
+            raise PointFailure(
+                f"The model {name} has no config.json{where}, so it is not a transformers checkpoint. "
+                "Name a model saved with save_pretrained."
+            )
+        self.folder = config.parent
+        if not self.is_local:
+            # Every other file comes from the same commit, whatever is pushed meanwhile.
+            self.revision = config.parts[len(config.parts) - config.parts[::-1].index("snapshots")]
 
     def fetch_weights(self, variant: str | None, use_safetensors: bool | None) -> None:
         tag = f".{variant}" if variant else ""

@@ -1,18 +1,25 @@
 """A model from a checkpoint."""
 
+import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from steadybench.config.model import PretrainedConfig
-from steadybench.errors import PointFailure, Unsupported, suggest
+from steadybench.errors import PointFailure, Unsupported, missing_package
 from steadybench.runtime.models.hub import HUB_KEYS, Checkpoint
+from steadybench.runtime.models.overrides import override
 from steadybench.session import Session
 
 _CODE_KEYS = ("trust_remote_code", "code_revision", "revision")
+# Published checkpoints leave these out: one serves training alone, and no decoder reads its encoder's pooler.
+_UNREAD = re.compile(r"masked_spec_embed$|^encoder\.pooler\.")
 
 
 class Pretrained:
@@ -41,27 +48,62 @@ class Pretrained:
     @cached_property
     def config(self) -> Any:
         extra = {key: value for key, value in self._kwargs.items() if key not in (*HUB_KEYS, *_CODE_KEYS)}
+        saved = self._json("config.json")
         try:
-            config, unused = transformers.AutoConfig.from_pretrained(
-                self.name, return_unused_kwargs=True, **self.source_kwargs, **extra
-            )
+            with self._naming_missing_packages():
+                config, unused = transformers.AutoConfig.from_pretrained(
+                    self.name, return_unused_kwargs=True, **self.source_kwargs, **extra
+                )
         except ValueError as error:
-            if "trust_remote_code" not in str(error):
+            if "trust_remote_code" in str(error):
+                raise Unsupported(
+                    f"The model {self.name} brings code of its own. Read it, and if you trust it, "
+                    "add backend.model_kwargs.trust_remote_code=true."
+                ) from error
+            if saved.get("model_type") in transformers.CONFIG_MAPPING:
                 raise
             raise Unsupported(
-                f"The model {self.name} brings code of its own. Read it, and if you trust it, "
-                "add backend.model_kwargs.trust_remote_code=true."
+                f"The config.json of {self.name} has the model_type {saved.get('model_type')}, which transformers "
+                f"{transformers.__version__} does not know. Name a transformers checkpoint, or upgrade transformers."
             ) from error
         self._loader_kwargs = {key: value for key, value in extra.items() if key in unused}
-        _override(config, self._overrides, "model.overrides.")
+        rope = self._loader_kwargs.keys() & (getattr(config, "rope_parameters", None) or {}).keys()
+        override(config, {key: self._loader_kwargs.pop(key) for key in rope}, "backend.model_kwargs.")
+        override(config, self._overrides, "model.overrides.")
         return config
+
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        return self._json("generation_config.json")
+
+    def _json(self, filename: str) -> dict[str, Any]:
+        path = self.checkpoint.file(filename)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise PointFailure(f"{path} is not valid JSON ({error}). Mend it, or fetch the model again.") from error
+
+    @contextmanager
+    def _naming_missing_packages(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError as error:
+            named = re.search(r"requires the ([\w-]+) library|`pip install ([\w -]+)`", str(error))
+            if not named:
+                raise
+            raise missing_package(f"The model {self.name}", (named[1] or named[2]).lower()) from error
+
+    def remote_class(self, auto_name: str) -> str | None:
+        """Where the checkpoint's own code has a class for `auto_name`, if that code is trusted."""
+        classes = getattr(self.config, "auto_map", None) or {}
+        return classes.get(auto_name) if self._kwargs.get("trust_remote_code") else None
 
     def model_class(self, auto_name: str) -> Any:
         """The class that transformers' `auto_name` would pick, imported now; None if it has none for this model."""
-        remote = getattr(self.config, "auto_map", {}).get(auto_name)
-        if remote and self._kwargs.get("trust_remote_code"):
-            return get_class_from_dynamic_module(remote, self.name, **self.source_kwargs)
-        found = getattr(transformers, auto_name)._model_mapping.get(type(self.config), None)
+        with self._naming_missing_packages():
+            if remote := self.remote_class(auto_name):
+                return get_class_from_dynamic_module(remote, self.name, **self.source_kwargs)
+            found = getattr(transformers, auto_name)._model_mapping.get(type(self.config), None)
         if isinstance(found, tuple):
             return next((cls for cls in found if cls.__name__ in (self.config.architectures or ())), found[0])
         return found
@@ -76,12 +118,13 @@ class Pretrained:
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
         try:
-            model, report = model_class.from_pretrained(
-                self.checkpoint.folder,
-                config=self.config_for(model_class),
-                output_loading_info=True,
-                **{**self._loader_kwargs, **kwargs},
-            )
+            with self._naming_missing_packages():
+                model, report = model_class.from_pretrained(
+                    self.checkpoint.folder,
+                    config=self.config_for(model_class),
+                    output_loading_info=True,
+                    **{**self._loader_kwargs, **kwargs},
+                )
         except TypeError as error:
             unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if unknown and unknown[1] in self._loader_kwargs:
@@ -90,6 +133,10 @@ class Pretrained:
                     "Correct it or remove it."
                 ) from error
             raise
+        except SafetensorError as error:
+            raise PointFailure(
+                f"A weights file in {self.checkpoint.folder} is damaged or incomplete ({error}). Fetch it again."
+            ) from error
         except RuntimeError as error:
             if "ignore_mismatched_sizes" not in str(error):
                 raise
@@ -98,6 +145,7 @@ class Pretrained:
                 "or add backend.model_kwargs.ignore_mismatched_sizes=true to fill those tensors at random."
             ) from error
         absent = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+        absent = [name for name in absent if not _UNREAD.search(name)]
         if absent:
             self._session.warn(
                 "random_weights",
@@ -105,27 +153,3 @@ class Pretrained:
                 "are random. The timings hold, but the outputs mean nothing; use a checkpoint trained for the task.",
             )
         return model
-
-
-def _override(config: Any, overrides: dict[str, Any], prefix: str) -> None:
-    for key, value in overrides.items():
-        current = getattr(config, key, None)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if key in ("dtype", "torch_dtype"):
-            raise Unsupported(f"{prefix}{key} is refused. Use backend.torch_dtype instead.")
-        if isinstance(current, transformers.PreTrainedConfig) and isinstance(value, dict):
-            _override(current, value, f"{prefix}{key}.")
-        elif key in rope:  # transformers reads rope_theta and its kin from this map only
-            rope[key] = value
-        elif hasattr(config, key):
-            merged = current | value if isinstance(current, dict) and isinstance(value, dict) else value
-            try:
-                setattr(config, key, merged)
-            except Exception as error:
-                raise Unsupported(f"{prefix}{key}={value} is not valid: {' '.join(str(error).split())}") from error
-        else:
-            known = sorted(name for name in (*vars(config), *config.attribute_map, *rope) if name[0] != "_")
-            raise Unsupported(f"{prefix}{key} is not in this model's config. {suggest(key, known, 'keys')}")
-    kinds = vars(config).get("layer_types")
-    if kinds and "layer_types" not in overrides and "num_hidden_layers" in overrides:
-        config.layer_types = [kinds[index % len(kinds)] for index in range(config.num_hidden_layers)]

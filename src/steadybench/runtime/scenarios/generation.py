@@ -1,18 +1,28 @@
 """Timing and counting the tokens of a generate call."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from steadybench.result import Call
 from steadybench.runtime.backends.base import Workload
 from steadybench.runtime.clocks import Clock
 
+_GENERATE_LOG = logging.getLogger("transformers.generation.utils")
 
-def generate_kwargs(new_tokens: int, given: dict[str, Any]) -> dict[str, Any]:
+
+def generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str = "") -> dict[str, Any]:
     """Greedy unless asked otherwise. The minimum keeps an end-of-text token from cutting a call short."""
-    return {"do_sample": False, "num_beams": 1, **given, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+    kwargs = {"do_sample": False, "num_beams": 1}
+    if model_type == "whisper":
+        # Left alone, it decodes again from each timestamp that it predicts, and strips tokens from what it returns.
+        given = {"force_unique_generate_call": True, **given}
+        if given.get("do_sample"):  # it samples by its temperature alone
+            given.setdefault("temperature", 1.0)
+    return {**kwargs, **given, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
 
 
 class _TokenMarks(StoppingCriteria):
@@ -31,23 +41,49 @@ class _TokenMarks(StoppingCriteria):
         return False
 
 
+class _PromptLength(LogitsProcessor):
+    """Sees how many tokens the decoder starts from. Whisper, BLIP and others make or change that prompt themselves."""
+
+    length: int | None = None
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if self.length is None:
+            self.length = input_ids.shape[-1]
+        return scores
+
+
 class TimedGeneration:
     def __init__(self, call: Callable[..., Any], clock: Clock, workload: Workload, model_config: Any) -> None:
         self._clock = clock
         self._marks = _TokenMarks(clock)
-        self._call = call
-        self._criteria = StoppingCriteriaList([self._marks])
+        self._generate = partial(call, stopping_criteria=StoppingCriteriaList([self._marks]))
+        self._processors = workload.kwargs.get("logits_processor") or []
+        self._called = False
         prompt = workload.inputs.get("input_ids")
-        # An encoder-decoder's output starts with one start token; any other model's with its prompt.
+        # Stands only for a generate of the model's own that consults no logits processor.
         self._prompt_length = 1 if model_config.is_encoder_decoder or prompt is None else prompt.shape[-1]
 
-    def _generate(self) -> Any:
-        return self._call(stopping_criteria=self._criteria)
+    def _first(self) -> tuple[float, Any]:
+        probe = _PromptLength()
+        processors = LogitsProcessorList([probe, *self._processors])
+        timed = self._clock.time(partial(self._generate, logits_processor=processors))
+        self._called = True
+        if probe.length is not None:
+            self._prompt_length = probe.length
+        return timed
+
+    def _again(self) -> tuple[float, Any]:
+        """generate repeats its advice in every call. The first call has logged it, and writing it would be timed."""
+        before, _GENERATE_LOG.disabled = _GENERATE_LOG.disabled, True
+        try:
+            return self._clock.time(self._generate)
+        finally:
+            _GENERATE_LOG.disabled = before
 
     def __call__(self) -> Call:
         self._marks.lengths.clear()
-        latency, output = self._clock.time(self._generate)
-        sequences, length = getattr(output, "sequences", output).shape
+        latency, output = self._again() if self._called else self._first()
+        sequences, length = (output["sequences"] if isinstance(output, dict) else output).shape
         call = Call(latency=latency, new_tokens=length - self._prompt_length, sequences=sequences)
         # Speculative decoding yields several tokens in a step, and then no token has a time of its own.
         if self._marks.lengths == list(range(self._prompt_length + 1, length + 1)):

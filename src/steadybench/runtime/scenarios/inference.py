@@ -83,7 +83,7 @@ class Inference:
         self.backend: Backend = locate(spec.implementation)(session, source, task, workload, device)
         self.backend.prepare()
         self._environment["model_files"] = source.fingerprint()
-        self._shapes = maker.shapes
+        self._maker, self._shapes = maker, maker.shapes
         self._resolved = {
             "task": task.name,
             "processor": maker.processor_name,
@@ -100,7 +100,8 @@ class Inference:
             raise Unsupported(f"scenario.method=generate does not fit the task {task.name}. Use forward or auto.")
         new_tokens = config.new_tokens or NEW_TOKENS
         if method == "generate":
-            kwargs, unused = generate_kwargs(new_tokens, config.generate_kwargs), config.changed("forward_kwargs")
+            kwargs = generate_kwargs(new_tokens, config.generate_kwargs, source.config.model_type)
+            unused = config.changed("forward_kwargs")
         else:
             kwargs, unused = dict(config.forward_kwargs), config.changed("generate_kwargs")
             if self.session.experiment.asked.get("scenario", {}).get("new_tokens"):
@@ -108,7 +109,7 @@ class Inference:
         for key in unused:
             self.session.note(f"scenario.{key}", f"the method is {method}")
         maker = InputMaker(self.session, source, config.input_shapes, new_tokens if method == "generate" else 0)
-        return Workload(method, task.inputs(maker), kwargs), maker
+        return Workload(method, maker.make(task), kwargs), maker
 
     def _load(self) -> None:
         self.session.report(Progress("loading"))
@@ -129,7 +130,8 @@ class Inference:
         method = self.backend.workload.method
         try:
             return self.loop.call()
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
+            self._maker.refuse_if_caused(error)
             if re.search("not used by the model|unexpected keyword argument", str(error)):
                 for key in getattr(self.config, f"{method}_kwargs"):
                     if f"'{key}'" in str(error):

@@ -1,73 +1,99 @@
 """Seeded random inputs that a model accepts, as NumPy arrays that any backend can take."""
 
-from functools import cached_property
+import inspect
+import re
 from typing import Any
 
 import numpy as np
-import transformers
 
+from steadybench.config.schema import locate
 from steadybench.config.shapes import InputShapes
+from steadybench.config.tasks import Task
 from steadybench.errors import Unsupported
 from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.tasks.padding import row_lengths
+from steadybench.runtime.tasks.processors import Processors
 from steadybench.session import Session
 
-Inputs = dict[str, np.ndarray[Any, Any]]
+Array = np.ndarray[Any, Any]
+Inputs = dict[str, Array]
+
+KEY = InputShapes.prefix
+_MEDIA_SIZES = ("height", "width", "num_images", "audio_seconds", "nb_max_frames")
 
 
 class InputMaker:
-    """`new_tokens` is 0 for a forward call. `shapes` collects the sizes that were really used."""
+    """What every task's input function works with.
+
+    `new_tokens` is 0 for a forward call. `shapes` collects the sizes that were really used.
+    """
+
+    config: Any  # of the class that will run
+    model_class: Any
 
     def __init__(self, session: Session, source: Pretrained, asked: InputShapes, new_tokens: int) -> None:
-        self._session = session
-        self._source = source
-        self._asked = asked
-        self._new_tokens = new_tokens
-        self._random = np.random.default_rng(session.experiment.backend.seed)
-        self._config = source.config.get_text_config()
+        self.session = session
+        self.source = source
+        self.new_tokens = new_tokens
+        self.rows = asked.batch_size
+        self.random = np.random.default_rng(session.experiment.backend.seed)
+        self.processors = Processors(session, source)
         self.shapes: dict[str, Any] = {"batch_size": asked.batch_size}
-        self.processor_name: str | None = None
+        self._asked = asked
+        self._read = {"batch_size"}
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        backend = self._session.experiment.backend
-        names = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
-        if not backend.processor and not any(map(self._source.checkpoint.file, names)):
-            return None
-        self.processor_name = backend.processor or self._source.name
-        inherited = {} if backend.processor else self._source.source_kwargs
-        return transformers.AutoTokenizer.from_pretrained(self.processor_name, **inherited | backend.processor_kwargs)
+    @property
+    def processor_name(self) -> str | None:
+        return self.processors.used_name
 
-    def _ordinary_tokens(self) -> np.ndarray[Any, Any]:
-        size, special = self._config.vocab_size, set()
-        for name, value in self._config.to_dict().items():
-            if name.endswith("_token_id") and value is not None:
-                special |= set(value) if isinstance(value, list) else {value}
-        if self._tokenizer is not None:
-            size = min(size, len(self._tokenizer))
-            special |= {*self._tokenizer.all_special_ids, *self._tokenizer.added_tokens_decoder}
-        return np.setdiff1d(np.arange(size), list(special))
+    def make(self, task: Task) -> Inputs:
+        self.model_class = self.source.model_class(task.auto_class)
+        self.config = self.source.config_for(self.model_class)
+        inputs: Inputs = locate(f"{__package__}.{task.inputs}")(self)
+        call = "generate" if self.new_tokens else "forward"
+        for key in self._asked.changed():
+            if key not in self._read:
+                self.session.note(KEY + key, f"this model's {call} call for {task.name} has no such size")
+        self.processors.note_unused()
+        return inputs
 
-    def _length(self, default: int) -> int:
-        context = getattr(self._config, "max_position_embeddings", None)
-        length = self._asked.sequence_length or max(1, min(default, (context or 10**9) - self._new_tokens))
-        if context and length + self._new_tokens > context:
-            extra = f" plus scenario.new_tokens={self._new_tokens}" if self._new_tokens else ""
-            raise Unsupported(
-                f"scenario.input_shapes.sequence_length={length}{extra} is longer than the model's context of "
-                f"{context} tokens. Shorten it."
+    def asked(self, key: str) -> Any:
+        """A size that the user gave, or None. One that no input function asks for is noted as unused."""
+        self._read.add(key)
+        return getattr(self._asked, key)
+
+    def fixed(self, key: str, size: int) -> int:
+        """A size that the model's weights decide."""
+        if self.asked(key) not in (None, size):
+            raise Unsupported(f"{KEY}{key}={self.asked(key)}, but this model takes only {size}. Remove the key.")
+        self.shapes[key] = size
+        return size
+
+    def takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.model_class.forward).parameters
+
+    def noise(self, *shape: int) -> Array:
+        """Zero mean and unit variance, as after a processor's normalisation."""
+        return self.random.standard_normal(shape, dtype=np.float32)
+
+    def mask(self, rows: int, length: int, shortest: int = 1) -> Array:
+        """An attention mask with the padding that was asked for, on the right."""
+        share = self.asked("padding")
+        mask = (np.arange(length) < row_lengths(rows, length, share, shortest)[:, None]).astype(np.int64)
+        self.shapes["padding"] = reached = float((mask.size - mask.sum()) / mask.size)
+        if abs(reached - share) > 0.05:
+            self.session.warn(
+                "padding_differs",
+                f"{KEY}padding={share} was asked for, but {reached:.0%} is the nearest that rows of {length} allow "
+                f"when each keeps {shortest}. Use longer rows.",
             )
-        return length
+        return mask
 
-    def text(self, default_length: int = 128, pad_left: bool = False) -> Inputs:
-        rows, length = self._asked.batch_size, self._length(default_length)
-        ids = self._random.choice(self._ordinary_tokens(), (rows, length))
-        padded = min(length - 1, round(self._asked.padding * length))
-        mask = np.ones_like(ids)
-        mask[:, length - padded :] = 0
-        mask = mask[:, ::-1].copy() if pad_left else mask
-        self.shapes |= {"sequence_length": length, "padding": 1 - float(mask.mean())}
-        pad = getattr(self._config, "pad_token_id", None) or 0
-        return {"input_ids": np.where(mask, ids, pad), "attention_mask": mask}
-
-    def prompt(self) -> Inputs:
-        return self.text(32, pad_left=True)
+    def refuse_if_caused(self, error: Exception) -> None:
+        """Few models declare which image and audio sizes they take, so their first call has to tell."""
+        given = [f"{KEY}{key}={self.asked(key)}" for key in self._asked.changed(*_MEDIA_SIZES) if key in self.shapes]
+        text = " ".join(str(error).split())[:300].rstrip(".")
+        if given and re.search("size|shape|dimension|match", text, re.I) and not re.search("memory|alloc", text, re.I):
+            raise Unsupported(
+                f"The model cannot take {' and '.join(given)}: {text}. Leave the size unset to get the model's own."
+            ) from error
