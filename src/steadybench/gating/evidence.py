@@ -80,6 +80,7 @@ class Evidence:
         return "inconclusive" not in verdicts or ("regression" in verdicts and self.pairs >= _PAIRS_AFTER_REGRESSION)
 
     def comparisons(self, pair_seconds: float) -> Iterator[Comparison]:
+        advice = "The gate stopped at another metric's regression." if self.is_enough() else "Raise --budget."
         for series in self._series:
             found = self._judge(series)
             if found.verdict == "inconclusive" and not series.unmeasured:
@@ -94,7 +95,7 @@ class Evidence:
                     found.more_seconds = math.ceil(more * pair_seconds)
                     found.reason = (
                         f"It would need {'about' if self.pairs > 1 else 'at least'} {found.more_seconds:,} s more "
-                        f"({needed} pairs, and it has {self.pairs}). Raise --budget, or the threshold."
+                        f"({needed} pairs, and it has {self.pairs}). {advice}"
                     )
             yield found
 

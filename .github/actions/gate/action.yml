@@ -1,0 +1,69 @@
+name: steadybench gate
+description: Measure a candidate against a baseline on this runner, and fail on a regression.
+
+inputs:
+  arguments:
+    description: What both sides share, quoted as in a shell, such as `--config-name=mine` or `-m KEY=a,b`.
+    default: ""
+  baseline:
+    description: Overrides for the baseline alone, such as `launcher.env.PYTHONPATH=base/src`.
+    default: ""
+  candidate:
+    description: Overrides for the candidate alone.
+    default: ""
+  metrics:
+    description: Judge only these, as `NAME` or `NAME=10%`, separated by spaces or lines.
+    default: ""
+  threshold:
+    description: How much worse is too much.
+    default: 5%
+  budget:
+    description: The most seconds to spend on each point.
+    default: "300"
+  inconclusive:
+    description: What an inconclusive verdict does to the job, `warn` or `fail`.
+    default: warn
+  output-dir:
+    description: Gets verdict.json, verdict.md, the raw pairs and the workers' logs.
+    default: gate-results
+  python:
+    description: The interpreter that runs steadybench, and each side that sets no `launcher.python`.
+    default: python
+  install:
+    description: Install steadybench, from this action's own commit, into that interpreter's environment.
+    default: "true"
+
+outputs:
+  verdict:
+    description: "`pass`, `regression` or `inconclusive`. Empty if the command was refused."
+    value: ${{ steps.gate.outputs.verdict }}
+  exit-code:
+    description: The exit code of `bench gate`.
+    value: ${{ steps.gate.outputs.exit-code }}
+
+runs:
+  using: composite
+  steps:
+    - name: Install steadybench
+      if: inputs.install == 'true'
+      shell: bash
+      env:
+        GATE_PYTHON: ${{ inputs.python }}
+      run: |
+        "$GATE_PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH/../../.."
+    - name: Gate
+      id: gate
+      shell: bash
+      # Inputs pass through the environment, so that no shell ever reads them as code.
+      env:
+        GATE_PYTHON: ${{ inputs.python }}
+        GATE_ARGUMENTS: ${{ inputs.arguments }}
+        GATE_BASELINE: ${{ inputs.baseline }}
+        GATE_CANDIDATE: ${{ inputs.candidate }}
+        GATE_METRICS: ${{ inputs.metrics }}
+        GATE_THRESHOLD: ${{ inputs.threshold }}
+        GATE_BUDGET: ${{ inputs.budget }}
+        GATE_INCONCLUSIVE: ${{ inputs.inconclusive }}
+        GATE_OUTPUT_DIR: ${{ inputs.output-dir }}
+      run: |
+        exec "$GATE_PYTHON" "$GITHUB_ACTION_PATH/run.py"

@@ -1,0 +1,53 @@
+"""Runs `bench gate` with the action's inputs, and hands its verdict to GitHub."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from steadybench.cli.main import main as bench
+from steadybench.compose.overrides import written
+from steadybench.errors import EXIT_INCONCLUSIVE, EXIT_OK, EXIT_REFUSED
+
+
+def given(name):
+    return os.environ[f"GATE_{name.upper()}"]
+
+
+def append(variable, text):
+    with open(os.environ[variable], "a", encoding="utf-8") as file:
+        file.write(text)
+
+
+def main():
+    if given("inconclusive") not in ("warn", "fail"):
+        print("::error::The input `inconclusive` must be warn or fail.")
+        return EXIT_REFUSED
+    try:
+        shared = shlex.split(given("arguments"))
+    except ValueError as error:
+        print(f"::error::The input `arguments` cannot be split into words: {error}.")
+        return EXIT_REFUSED
+    folder = Path(given("output_dir"))
+    verdict, summary = folder / "verdict.json", folder / "verdict.md"
+    for earlier in (verdict, summary):  # a refused command must not show the last one's; gates/ keeps a copy
+        earlier.unlink(missing_ok=True)
+    flags = [f"--{name}={given(name)}" for name in ("baseline", "candidate", "threshold", "budget")]
+    flags += [f"--metric={metric}" for metric in given("metrics").split()]
+    flags += [f"--json={verdict}", f"--markdown={summary}", f"output_dir={written(str(folder))}"]
+    sys.argv[1:] = ["gate", *shared, *flags]
+    code = bench()
+    append("GITHUB_OUTPUT", f"exit-code={code}\n")
+    if verdict.exists():
+        append("GITHUB_OUTPUT", f"verdict={json.loads(verdict.read_bytes())['verdict']}\n")
+    if summary.exists():
+        append("GITHUB_STEP_SUMMARY", summary.read_text(encoding="utf-8"))
+    if code == EXIT_INCONCLUSIVE and given("inconclusive") == "warn":
+        print("::warning::The performance gate was inconclusive. The job summary says why.")
+        return EXIT_OK
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

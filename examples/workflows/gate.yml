@@ -1,0 +1,44 @@
+# Gates a pull request against its base. Copy it to .github/workflows/, and change the three marked places.
+name: Performance
+
+on: pull_request
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - name: Check out the pull request
+        uses: actions/checkout@v4
+        with:
+          path: head
+          persist-credentials: false
+      - name: Check out its base
+        uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: base
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      # 1. Install what your code needs. Each side finds the code itself through PYTHONPATH.
+      - run: python -m pip install --requirement head/requirements.txt
+      # 2. Name the repository that you get steadybench from, and a commit of it.
+      - uses: OWNER/steadybench/.github/actions/gate@main
+        with:
+          # 3. Name a config whose model imports your package.
+          arguments: --config-name=head/benchmarks/model.yaml
+          baseline: launcher.env.PYTHONPATH=base/src
+          candidate: launcher.env.PYTHONPATH=head/src
+          threshold: 5%
+          budget: 300
+      - name: Keep the raw pairs and the logs
+        if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: gate-results
+          path: gate-results

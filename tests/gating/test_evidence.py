@@ -1,0 +1,135 @@
+"""Verdicts from pairs whose every figure is set here, on top of a stored pair of format 1."""
+
+import copy
+from pathlib import Path
+
+import pytest
+
+from steadybench.errors import StoreError
+from steadybench.gating import pairs
+from steadybench.gating.contrast import output_difference
+from steadybench.gating.criteria import Criteria
+from steadybench.gating.evidence import Evidence
+from steadybench.gating.match import schedule
+
+SAMPLES = Path(__file__).with_name("samples")
+MIB = 2**20
+
+
+def made(old, new, method="forward", memory=({}, {})):
+    """Each side's calls are one burst, which is repeated for four turns."""
+    pair = copy.deepcopy(pairs.read(SAMPLES)[0]) | {"burst": len(old)}
+    for side, calls, held in zip(("baseline", "candidate"), (old, new), memory, strict=True):
+        calls = [call if isinstance(call, dict) else {"latency": call} for call in calls]
+        pair["sides"][side]["ranks"][0] |= {"calls": calls * 4, "method": method, "memory": held}
+    return pair
+
+
+def judged(played, *metrics, points=1):
+    evidence = Evidence("p", Criteria.parse("5%", metrics), points)
+    for pair in played:
+        evidence.add(pair)
+    return evidence, {found.metric: found for found in evidence.comparisons(pair_seconds=2)}
+
+
+def generation(first, gap):
+    return [
+        {
+            "latency": first + 2 * gap,
+            "new_tokens": 3,
+            "sequences": 1,
+            "token_times": [first, first + gap, first + 2 * gap],
+        }
+    ]
+
+
+def test_a_stored_pair_of_format_1_is_still_read():
+    (pair,) = pairs.read(SAMPLES)
+    calls = [call["latency"] for call in pair["sides"]["candidate"]["ranks"][0]["calls"]]
+    fastest = pairs.turn_values("forward.latency", pair, "candidate")
+    assert len(fastest) == len(pair["first_in_turn"])
+    assert fastest[0] == min(calls[: pair["burst"]])
+    assert judged([pair])[1]["forward.latency"].change > 0
+
+
+def test_a_newer_format_is_named(tmp_path):
+    pairs.save(tmp_path, 1, pairs.read(SAMPLES)[0] | {"schema_version": 2})
+    with pytest.raises(StoreError, match="newer format"):
+        pairs.read(tmp_path)
+
+
+def test_each_metric_has_its_own_direction_and_threshold():
+    played = [made([1.5, 1, 1.1], [1.6, 1.2, 1.3])] * 3
+    _, found = judged(played, "forward.latency=25%", "forward.throughput")
+    assert (found["forward.latency"].verdict, found["forward.latency"].change) == ("pass", pytest.approx(0.2))
+    assert found["forward.throughput"].verdict == "regression"
+    assert found["forward.throughput"].change == pytest.approx(1 / 1.2 - 1)
+    assert judged([made([1.2], [1])] * 3, "forward.throughput")[1]["forward.throughput"].verdict == "improvement"
+
+
+def test_first_token_and_later_tokens_are_judged_apart():
+    _, found = judged([made(generation(1, 0.1), generation(1, 0.12), "generate")] * 3)
+    assert {name: f.verdict for name, f in found.items()} == {"generate.ttft": "pass", "generate.itl": "regression"}
+
+
+def test_calls_with_no_token_times_are_judged_whole():
+    calls = [[{"latency": latency, "new_tokens": 3, "sequences": 1}] for latency in (1, 2)]
+    assert judged([made(*calls, "generate")] * 3)[1]["generate.latency"].verdict == "regression"
+
+
+def test_more_points_widen_the_end_that_raises_alarms():
+    played = [made([1], [1.1 + step / 100]) for step in range(4)]
+    one, twenty = (judged(played, points=points)[1]["forward.latency"] for points in (1, 20))
+    assert (one.verdict, twenty.verdict) == ("regression", "inconclusive")
+
+
+def test_inconclusive_says_how_much_longer():
+    evidence, found = judged([made([1], [ratio]) for ratio in (0.95, 1.05, 0.97, 1.03)])
+    found = found["forward.latency"]
+    assert not evidence.is_enough()
+    assert 10 < found.more_seconds < 60
+    assert f"about {found.more_seconds} s more" in found.reason
+
+
+def test_a_slowdown_of_only_some_calls_is_warned_of():
+    evidence, found = judged([made([1, 1, 1], [1, 2 + step / 50, 1]) for step in range(4)])
+    assert found["forward.latency"].verdict == "pass"
+    assert "+34.3% in the mean" in next(evidence.hidden_slowdowns())
+    assert not list(judged([made([1, 2, 1], [1, 2 + step / 50, 1]) for step in range(4)])[0].hidden_slowdowns())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ([0, 0, 0, 0], [4096, 16384, 0, 8192], "pass"),
+        ([8192, 4096, 8192, 4096], [40960, 36864, 40960, 45056], "pass"),
+        ([0] * 4, [30 * MIB] * 4, "regression"),
+        ([50 * MIB] * 4, [60 * MIB + page * 4096 for page in range(4)], "regression"),
+    ],
+)
+def test_a_few_pages_of_working_memory_are_noise(old, new, verdict):
+    sides = zip(old, new, strict=True)
+    evidence, found = judged([made([1], [1], memory=[{"memory.working": [size]} for size in both]) for both in sides])
+    assert found["memory.working"].verdict == verdict
+    assert evidence.is_enough()
+
+
+def test_a_metric_that_only_one_side_has_does_not_pass():
+    _, found = judged([made([1], [1], memory=({"memory.working": [MIB]}, {}))] * 3)
+    assert found["memory.working"].verdict == "inconclusive"
+    assert "unavailable for the candidate" in found["memory.working"].reason
+
+
+def test_slow_calls_get_no_burst_and_fewer_turns():
+    assert schedule(0.005, 0.5) == (3, 20)
+    assert schedule(5, 1) == (1, 2)
+    assert schedule(5, 100) == (1, 10)  # a slow load is worth more turns
+
+
+def test_rounding_is_not_a_different_output():
+    def output(*values):
+        return {"inputs": "same", "shape": [2], "digest": str(values), "values": values}
+
+    assert output_difference(output(1, 10), output(1.0001, 10)) is None
+    assert "10.0%" in output_difference(output(1, 10), output(2, 10))
+    assert "NaN" in output_difference(output(1, 10), output(None, 10))
