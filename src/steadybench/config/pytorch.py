@@ -2,16 +2,49 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from steadybench.config import placement
 from steadybench.config.parallel import ParallelOptions
 from steadybench.config.quantization import BnbConfig
-from steadybench.config.schema import option
-from steadybench.config.values import dtype
+from steadybench.config.quantization_map import resolve_map
+from steadybench.config.schema import not_applicable, option
+from steadybench.config.values import at_least, coerce, dtype, one_of
+from steadybench.errors import ConfigError, Unsupported, suggest
 from steadybench.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
+
+_CACHES = ("dynamic", "static", "offloaded", "offloaded_static", "quantized")
+_OLD_CACHE_NAMES = {
+    **dict.fromkeys(("sliding_window", "hybrid", "hybrid_chunked"), "static"),
+    **dict.fromkeys(("offloaded_hybrid", "offloaded_hybrid_chunked"), "offloaded_static"),
+}
+_COMPILE_ARGUMENTS: dict[str, Any] = {
+    **dict.fromkeys(("backend", "mode", "name"), str | None),
+    **dict.fromkeys(("fullgraph", "disable", "isolate_recompiles"), bool),
+    "dynamic": bool | None,
+    "options": dict[str, Any] | None,
+    "recompile_limit": int,
+}
+# Loader arguments that mean the same as a key here. The rules and the labels need them in one place.
+_FROM_MODEL_KWARGS = ("attn_implementation", "_attn_implementation", "cache_implementation", "low_cpu_mem_usage")
+
+
+def _compile_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    arguments = {}
+    for key, value in given.items():
+        name = f"backend.torch_compile_config.{key}"
+        if key not in _COMPILE_ARGUMENTS:
+            raise ConfigError(f"Unknown key {name}. {suggest(key, _COMPILE_ARGUMENTS, 'keys')}")
+        try:
+            arguments[key] = coerce(value, _COMPILE_ARGUMENTS[key])
+            if key == "recompile_limit":
+                at_least(1)(arguments[key])
+        except ValueError as error:
+            raise ConfigError(f"{name}={value} is not valid. {error}") from None
+    return arguments
 
 
 @dataclass(kw_only=True)
@@ -29,8 +62,106 @@ class PyTorchConfig(ParallelOptions):
         "`float32`, `float16`, `bfloat16` or `auto`. The library's default is `auto`: the checkpoint's dtype.",
         dtype("float32", "float16", "bfloat16", "auto"),
     )
+    device_map: Any = option(
+        None,
+        "Where the weights go, through accelerate: `auto`, `balanced`, `balanced_low_0`, `sequential`, one device, "
+        "or a map from module paths to devices and `disk`.",
+        placement.device_map,
+    )
+    eval_mode: bool = option(True, "`false` leaves dropout on.")
+    low_cpu_mem_usage: bool | None = option(None, "Passed to the loader. transformers 5 ignores it, and the run warns.")
+    attn_implementation: str | None = option(None, "`eager`, `sdpa`, `flash_attention_2`, … The library's by default.")
+    cache_implementation: str | None = option(
+        None,
+        "The cache of generate: `dynamic`, `static`, `offloaded`, `offloaded_static` or `quantized`.",
+        lambda name: one_of(*_CACHES)(_OLD_CACHE_NAMES.get(name, name)),
+    )
+    allow_tf32: bool = option(False, "TF32 on CUDA, for matmul and cuDNN both. `false` turns both off.")
+    autocast_enabled: bool = option(False, "Run each call under `torch.autocast`, on the CPU as on a GPU.")
+    autocast_dtype: str | None = option(
+        None, "`float16` or `bfloat16`. The device's own by default.", dtype("float16", "bfloat16")
+    )
+    torch_compile: bool = option(False, "Compile with `torch.compile`.")
+    torch_compile_target: str = option(
+        "forward",
+        "`forward` (the method), `model` (the module with its hooks) or `regions` (each repeated block).",
+        one_of("forward", "model", "regions"),
+    )
+    torch_compile_config: dict[str, Any] = option(
+        dict,
+        "`torch.compile`'s arguments: `backend`, `mode`, `fullgraph`, `dynamic`, `options`, `recompile_limit`, …",
+        _compile_arguments,
+    )
+    to_bettertransformer: bool = option(
+        False, "Swap an encoder's layers for PyTorch's fused ones, which skip padding. Needs eager attention."
+    )
+    quantization_config: dict[str, Any] = option(
+        dict,
+        "The `quantization` group as a map. `quant_method` picks `bitsandbytes` (or `bnb`), `torchao`, or any other "
+        "method that transformers knows.",
+    )
+    quantization_scheme: str | None = option(
+        None, "Deprecated: sets `quantization_config.quant_method`. With `bnb`, `llm_int8_threshold` defaults to 0."
+    )
+    peft_type: str | None = option(
+        None, "Add a fresh adapter of any type that peft knows: `LORA`, `IA3`, `PREFIX_TUNING`, …", str.upper
+    )
+    peft_config: dict[str, Any] = option(dict, "The arguments of that type's config class in peft.")
+
+    def resolve(self) -> Iterator[Notice]:
+        for argument in [name for name in _FROM_MODEL_KWARGS if name in self.model_kwargs]:
+            key = argument.lstrip("_")
+            self._adopt(key, self.model_kwargs.pop(argument), f"model_kwargs.{argument}")
+        if "peft_type" in self.peft_config:
+            self._adopt("peft_type", self.peft_config.pop("peft_type"), "peft_config.peft_type")
+        if self.device_map is not None:
+            self.device = placement.device_for(self.device_map, self.device)
+        yield from super().resolve()
+        if self.torch_compile and all(self.torch_compile_config.get(key) for key in ("mode", "options")):
+            raise Unsupported("backend.torch_compile_config holds mode and options, and torch takes one. Keep one.")
+        for switch, keys in (
+            ("autocast_enabled", ["autocast_dtype"]),
+            ("torch_compile", ["torch_compile_target", "torch_compile_config"]),
+            ("peft_type", ["peft_config"]),
+        ):
+            for key in () if getattr(self, switch) else self.changed(*keys):
+                yield not_applicable(f"backend.{key}", f"backend.{switch} is not set")
+
+    def _adopt(self, key: str, value: Any, source: str) -> None:
+        own, value = getattr(self, key), self.read(key, value)
+        if None not in (own, value) and own != value:
+            raise Unsupported(f"backend.{key}={own} and backend.{source}={value} differ. Keep one.")
+        setattr(self, key, value if own is None else own)
 
     def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        yield from resolve_map(experiment, self.quantization_config, self.quantization_scheme)
         if isinstance(experiment.quantization, BnbConfig):
             experiment.quantization.adopt_dtype(self.torch_dtype)
+        in_call = getattr(experiment.scenario, "generate_kwargs", {}).get("cache_implementation")
+        if in_call and self.cache_implementation not in (None, in_call):
+            raise Unsupported(
+                f"backend.cache_implementation={self.cache_implementation} and "
+                f"scenario.generate_kwargs.cache_implementation={in_call} differ. Keep one."
+            )
+        if self.to_bettertransformer:
+            self._refuse_with_bettertransformer(experiment)
         yield from super().resolve_with(experiment)
+
+    def _refuse_with_bettertransformer(self, experiment: "Experiment") -> None:
+        plain = "the fused layers read whole, plain weights"
+        for is_set, key, why in (
+            (
+                self.attn_implementation not in (None, "eager"),
+                f"backend.attn_implementation={self.attn_implementation}",
+                "it needs eager attention",
+            ),
+            (self.torch_compile, "backend.torch_compile", "the fused layers' nested tensors cannot be compiled"),
+            (self.autocast_enabled, "backend.autocast_enabled", "the fused layers do not run under autocast"),
+            (not self.eval_mode, "backend.eval_mode=false", "the fused layers have no dropout"),
+            (self.peft_type, "backend.peft_type", plain),
+            (self.quantization_config, "backend.quantization_config", plain),
+            (experiment.quantization.name != "none", f"quantization={experiment.quantization.name}", plain),
+            *((getattr(self, name, None), f"backend.{name}", plain) for name in ("tp_plan", "deepspeed_inference")),
+        ):
+            if is_set:
+                raise Unsupported(f"backend.to_bettertransformer cannot go with {key}: {why}. Remove one of them.")

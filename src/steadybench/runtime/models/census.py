@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_WEIGHT_NAMES = ("qweight", "weight_packed", "weight")
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -26,21 +28,38 @@ def is_quantized(weight: Any) -> bool:
     return hasattr(weight, "__tensor_flatten__") or not weight.is_floating_point() or weight.element_size() < 2
 
 
+def _own_weight(module: nn.Module) -> Any:
+    """Not through `getattr`: an adapter answers with the weight of the layer that it wraps."""
+    own = {**module._buffers, **module._parameters}
+    return next((own[name] for name in _WEIGHT_NAMES if own.get(name) is not None), None)
+
+
 def quantized_modules(model: nn.Module) -> list[nn.Module]:
-    names = ("weight", "qweight", "weight_packed")
-    return [module for module in model.modules() if any(is_quantized(getattr(module, name, None)) for name in names)]
+    return [module for module in model.modules() if is_quantized(_own_weight(module))]
+
+
+def adapter_modules(model: nn.Module) -> list[nn.Module]:
+    """peft's layers, and its encoders of virtual tokens. They are known by name, so that peft need not be imported."""
+    layers = [
+        module
+        for module in model.modules()
+        if any(cls.__name__ in ("BaseTunerLayer", "_BaseAdaptedAttention") for cls in type(module).__mro__)
+    ]
+    prompts = model._modules.get("prompt_encoder") if hasattr(model, "peft_config") else None
+    return layers + list(prompts.children() if prompts else ())
 
 
 def parameter_count(model: nn.Module) -> int:
     """Packed weights count as the numbers that they stand for, and tied ones once."""
-    total = 0
-    for parameter in model.parameters():
-        owner = getattr(parameter, "module", None)
-        if hasattr(parameter, "quant_state") and owner is not None:
-            total += owner.in_features * owner.out_features
-        else:
-            total += math.prod(parameter.shape)
-    return total
+    sizes: dict[int, int] = {}
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False))
+        weight, shape = _own_weight(module), [getattr(module, name, 0) for name in ("in_features", "out_features")]
+        if is_quantized(weight) and all(shape):
+            sizes[id(weight)] = math.prod(shape)
+            own = {name: parameter for name, parameter in own.items() if name == "bias"}  # the rest are scales
+        sizes |= {id(parameter): math.prod(parameter.shape) for parameter in own.values()}
+    return sum(sizes.values())
 
 
 def float_dtypes(model: nn.Module) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs a transformers model in PyTorch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,55 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from steadybench.config.pytorch import PyTorchConfig
+from steadybench.errors import SteadybenchError, Unsupported
 from steadybench.runtime.backends.base import Backend
+from steadybench.runtime.backends.pytorch.adapters import Adapters
+from steadybench.runtime.backends.pytorch.attention import Attention
+from steadybench.runtime.backends.pytorch.autocast import Autocast
+from steadybench.runtime.backends.pytorch.bettertransformer import BetterTransformer
 from steadybench.runtime.backends.pytorch.bnb import Bnb
+from steadybench.runtime.backends.pytorch.cache import Cache
+from steadybench.runtime.backends.pytorch.compile import Compile
 from steadybench.runtime.backends.pytorch.deepspeed import DeepSpeed
+from steadybench.runtime.backends.pytorch.device_map import DeviceMap
 from steadybench.runtime.backends.pytorch.dtype import Dtype
+from steadybench.runtime.backends.pytorch.eval_mode import EvalMode
+from steadybench.runtime.backends.pytorch.low_memory import LowMemory
 from steadybench.runtime.backends.pytorch.parallel import TensorParallel
+from steadybench.runtime.backends.pytorch.quant_method import QuantMethod
 from steadybench.runtime.backends.pytorch.step import Step
+from steadybench.runtime.backends.pytorch.tf32 import Tf32
 from steadybench.runtime.models import census
 
 # The order in which options are applied.
-STEPS: tuple[type[Step], ...] = (Dtype, Bnb, TensorParallel, DeepSpeed)
+STEPS: tuple[type[Step], ...] = (
+    # How the model is loaded.
+    Dtype,
+    DeviceMap,
+    LowMemory,
+    Attention,
+    Bnb,
+    QuantMethod,
+    TensorParallel,
+    # What is done to the loaded model. Adapters wrap quantized layers, and the mode must reach theirs too.
+    Cache,
+    Adapters,
+    EvalMode,
+    BetterTransformer,
+    DeepSpeed,
+    # How it is called. Compilation is last, so that it sees the final layers.
+    Tf32,
+    Autocast,
+    Compile,
+)
+
+
+@contextmanager
+def _held(contexts: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
 
 
 class PyTorchBackend(Backend):
@@ -36,11 +75,19 @@ class PyTorchBackend(Backend):
         self._steps = [step(self) for step in STEPS]
         self._loader: dict[str, Any] = {"device_map": {"": self.device}}
         for step in self._steps:
-            step.prepare(self._loader)
+            try:
+                step.prepare(self._loader)
+            except (SteadybenchError, MemoryError, OSError):
+                raise
+            except Exception as error:
+                cause = " ".join(str(error).split())[:600].rstrip(".") or type(error).__name__
+                name = step.key or type(step).__name__
+                raise Unsupported(f"{name} cannot be applied: {cause}. Correct it or remove it.") from error
         self.source.fetch()
 
     def load(self) -> None:
-        self.model = self.base = self.source.instantiate(self.model_class, **self._loader)
+        with _held(step.loading() for step in self._steps):
+            self.model = self.base = self.source.instantiate(self.model_class, **self._loader)
         for step in self._steps:
             self.model = step.apply(self.model)
 
@@ -54,22 +101,16 @@ class PyTorchBackend(Backend):
             tensor = torch.from_numpy(array)
             inputs[name] = tensor.to(device, self.base.dtype if tensor.is_floating_point() else None)
         function = self.model.generate if self.workload.method == "generate" else self.model
-        return partial(function, **inputs | self.workload.kwargs)
+        call: Callable[..., Any] = partial(function, **inputs | self.workload.kwargs)
+        for step in self._steps:
+            call = step.wrap(call)
+        return call
 
-    @contextmanager
-    def calling(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            for step in self._steps:
-                stack.enter_context(step.calling())
-            yield
+    def calling(self) -> AbstractContextManager[Any]:
+        return _held([torch.no_grad(), *(step.calling() for step in self._steps)])
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for step in self._steps:
-                stack.enter_context(step.watching())
-            yield
+    def watching(self) -> AbstractContextManager[Any]:
+        return _held(step.watching() for step in self._steps)
 
     def weight_bytes(self) -> int:
         return census.weight_bytes(self.model)
@@ -78,31 +119,32 @@ class PyTorchBackend(Backend):
         return {name: seconds for step in self._steps for name, seconds in step.timings().items()}
 
     def effective(self) -> dict[str, Any]:
-        effective = {
+        with _held(step.probing() for step in self._steps):
+            output_dtype = self._output_dtype()
+        effective: dict[str, Any] = {
             "device": str(self.devices()[0]),
             "model_class": type(self.base).__name__,
-            "attention": self.base.config._attn_implementation,
             "threads": torch.get_num_threads(),
             "inter_op_threads": torch.get_num_interop_threads(),
             "parameters": census.parameter_count(self.model),
             "quantized_modules": len(census.quantized_modules(self.model)),
-            "adapter_modules": 0,
-            "compiled_graphs": 0,
-            "bettertransformer": False,
-            "tf32": False,
         }
         if self.device.type == "cuda":
             effective |= {"device_name": torch.cuda.get_device_name(self.device), "cuda": torch.version.cuda}
         for step in self._steps:
             effective |= step.effective(self.model)
-        return effective | {"output_dtype": self._output_dtype()}
+        return effective | {"output_dtype": output_dtype}
 
     def _output_dtype(self) -> str | None:
         """From one more call, since generate returns only token numbers. It is neither timed nor compiled."""
         outputs: list[Any] = []
         one_token = {"max_new_tokens": 1, "min_new_tokens": 1} if self.workload.method == "generate" else {}
+
+        def keep(_: Any, args: Any, output: Any) -> None:  # a copy, since Whisper then masks its logits in place
+            outputs.extend(leaf.clone() for leaf in tree_leaves(output)[:1] if isinstance(leaf, torch.Tensor))
+
         with (
-            self.base.register_forward_hook(lambda _, args, output: outputs.append(output)),
+            self.base.register_forward_hook(keep),
             torch.compiler.set_stance("force_eager"),
         ):
             outputs.append(self.bind()(**one_token))

@@ -1,9 +1,7 @@
 """Quantization with bitsandbytes."""
 
-import copy
 import importlib
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,21 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.quantizers.base import HfQuantizer
 
 from steadybench.config.quantization import BnbConfig
-from steadybench.errors import Unsupported, missing_package, suggest
+from steadybench.errors import Unsupported, missing_package
+from steadybench.runtime.backends.pytorch.outline import matching, outline
 from steadybench.runtime.backends.pytorch.step import Step
 from steadybench.runtime.models.census import dtype_name
-
-
-def _matching(names: Iterable[str] | None, paths: list[str], key: str) -> list[str]:
-    """The modules that the names stand for, each by its full path or its last parts."""
-    found = []
-    for name in names or ():
-        matches = [path for path in paths if path == name or path.endswith(f".{name}")]
-        if not matches:
-            known = sorted({part for path in paths if not (part := path.rpartition(".")[2]).isdigit()})
-            raise Unsupported(f"quantization.{key}: no module is named {name}. {suggest(name, known, 'names')}")
-        found += matches
-    return found
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
@@ -40,7 +27,13 @@ def _run_in_float32(module: nn.Module, outside: torch.dtype) -> None:
     module.register_forward_hook(lambda _, args, output: _cast(output, outside) if tree_leaves(output) else output)
 
 
+def _is_repacked(layer: Any) -> bool:
+    """On a CPU with AVX-512 BF16 the first call rewrites a 4-bit weight for a kernel that computes in bfloat16."""
+    return bool(getattr(layer.weight.quant_state, "packing_format_for_cpu", False))
+
+
 class Bnb(Step):
+    key = "quantization"
     _in_float32: tuple[str, ...] = ()
 
     def prepare(self, loader: dict[str, Any]) -> None:
@@ -67,24 +60,23 @@ class Bnb(Step):
             bnb_4bit_compute_dtype=getattr(torch, spec.bnb_4bit_compute_dtype),
         )
 
-    def _unquantized(self, spec: BnbConfig) -> list[str] | None:
-        if not (spec.skip_modules or spec.keep_in_fp32_modules):
-            return None
-        model_class = self.backend.model_class
-        with torch.device("meta"):
-            outline = model_class(copy.deepcopy(self.backend.source.config_for(model_class)))
-        paths = [path for path, _ in outline.named_modules() if path]
-        kept = _matching(spec.keep_in_fp32_modules, paths, "keep_in_fp32_modules")
+    def _unquantized(self, spec: BnbConfig) -> list[str]:
+        model = outline(self.backend)
+        kept = matching(spec.keep_in_fp32_modules, model, "quantization.keep_in_fp32_modules")
         self._in_float32 = tuple(
             path for path in dict.fromkeys(kept) if not path.startswith(tuple(f"{k}." for k in kept))
         )
-        named = _matching(spec.skip_modules, paths, "skip_modules") + kept
-        # A list of our own replaces the library's, which holds the output head. Its entries are read as patterns.
-        return [*HfQuantizer.get_modules_to_not_convert(outline), *map(re.escape, named)]
+        # A list of our own replaces the library's. That names a head with a bias by the bias, and so misses it.
+        heads = [path.removesuffix(".bias") for path in HfQuantizer.get_modules_to_not_convert(model)]
+        paths = [*heads, *matching(spec.skip_modules, model, "quantization.skip_modules"), *kept]
+        # An entry is tried as a suffix and as a pattern: bare, `classifier` would take in `pre_classifier`.
+        return [rf"{re.escape(path)}(\.|$)" for path in paths]
 
     def apply(self, model: Any) -> Any:
-        if not self._in_float32:
-            return model
+        for layer in model.modules():
+            # bitsandbytes repacks for such a CPU without looking at the sizes, and then fails.
+            if vars(layer).get("support_avx512bf16_for_cpu") and (layer.out_features % 32 or layer.in_features % 64):
+                layer.support_avx512bf16_for_cpu = False
         outside = model.config.dtype
         for path in self._in_float32:
             module = model.get_submodule(path)
@@ -106,12 +98,11 @@ class Bnb(Step):
                     "These are the figures of an unquantized model; check quantization.skip_modules.",
                 )
             return {}
-        layer = layers[0]
-        if not hasattr(layer.weight, "quant_state"):
-            return {"quantization": "int8", "llm_int8_threshold": layer.state.threshold}
+        if not hasattr(layers[0].weight, "quant_state"):
+            return {"quantization": "int8", "llm_int8_threshold": layers[0].state.threshold}
+        layer = max(layers, key=_is_repacked)
         state = layer.weight.quant_state
-        repacked = getattr(state, "packing_format_for_cpu", False)
-        compute = "bfloat16" if repacked else dtype_name(layer.compute_dtype)
+        compute = "bfloat16" if _is_repacked(layer) else dtype_name(layer.compute_dtype)
         if isinstance(spec, BnbConfig) and compute != spec.bnb_4bit_compute_dtype:
             self.session.warn(
                 "compute_dtype_differs",

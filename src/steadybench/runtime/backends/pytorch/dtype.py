@@ -9,6 +9,8 @@ from steadybench.runtime.models import census
 
 
 class Dtype(Step):
+    key = "backend.torch_dtype"
+
     @property
     def _asked(self) -> str:
         return getattr(self.session.experiment.quantization, "torch_dtype", None) or self.config.torch_dtype or "auto"
