@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import models
 from support.commands import QUICK, warning
+from support.nodes import side_by_side, two_nodes
 
 from steadybench.errors import PointFailure, Unsupported
 from steadybench.system import shared_memory
@@ -35,13 +36,14 @@ def files_of(pids):
 def test_two_ranks_give_the_whole_models_output_from_part_of_its_weights(start, wide_llama, split):
     def observe(*overrides):
         with start(f"backend.model={wide_llama}", "scenario.new_tokens=4", *overrides) as worker:
-            return [worker.ask(f"{JOBS}.{job}") for job in ("start", "logits", "tokens", "finish")]
+            return [worker.ask(f"{JOBS}.{job}") for job in ("start", "logits", "tokens", "stored_bytes", "finish")]
 
-    _, [logits], [tokens], [whole] = observe()
+    _, [logits], [tokens], [stored], [whole] = observe()
     before = set(os.listdir(shared_memory.FOLDER))
-    seen, split_logits, split_tokens, ranks = observe(*split)
+    seen, split_logits, split_tokens, split_stored, ranks = observe(*split)
     assert split_tokens == [tokens, tokens]
     torch.testing.assert_close(torch.tensor(split_logits), torch.tensor([logits, logits]), atol=1e-5, rtol=1e-4)
+    assert max(split_stored) < 0.7 * stored
     for rank in ranks:
         assert rank["memory"]["memory.weights"][0] < 0.7 * whole["memory"]["memory.weights"][0]
         assert rank["effective"]["parameters"] == whole["effective"]["parameters"]
@@ -133,3 +135,16 @@ def test_a_crashed_deepspeed_rank_leaves_nothing(start, wide_llama):
         assert any("deepspeed_allreduce" in region.path for region in psutil.Process(pids[0]).memory_maps())
         worker.ask(f"{JOBS}.fail_on", rank=1, fault="segfault")
     assert not files_of(pids) and not any(map(psutil.pid_exists, pids))
+
+
+@deepspeed_test
+def test_deepspeed_splits_over_two_nodes(start, wide_llama):
+    def logits(worker):
+        with worker:
+            worker.ask(f"{JOBS}.start")
+            return torch.tensor(worker.ask(f"{JOBS}.logits"))
+
+    model = (f"backend.model={wide_llama}", "scenario.new_tokens=2")
+    split = (*model, *two_nodes(), DEEPSPEED)
+    for ranks in side_by_side(logits, start(*split), start(*split)):
+        torch.testing.assert_close(ranks, logits(start(*model)).expand(2, -1, -1, -1), atol=1e-5, rtol=1e-4)

@@ -1,29 +1,18 @@
 import os
 import signal
-import socket
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from support.commands import BENCH, QUICK, Family, Outcome, wait_for, warning
+from support.nodes import side_by_side, two_nodes
 
 from steadybench.errors import ConfigError, PointFailure
+from steadybench.launchers.base import Launchers
 from steadybench.system import cpu
 
 JOBS = "support.rank_jobs"
-
-
-def two_nodes():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        endpoint = f"launcher.rdzv_endpoint=127.0.0.1:{free.getsockname()[1]}"
-    return "launcher=torchrun", "launcher.nproc_per_node=1", "launcher.min_nodes=2", endpoint
-
-
-def side_by_side(function, *arguments):
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(function, arguments))
 
 
 def test_every_ranks_samples_and_memory_are_kept(bench, known):
@@ -125,6 +114,13 @@ def test_nodes_that_run_different_points_are_told_so(start, known):
 
     shared = (*known, *two_nodes())
     side_by_side(node, start(*shared), start(*shared, "backend.seed=1"))
+
+
+def test_two_live_workers_cannot_span_nodes(experiment, known, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    point, log = experiment(*known, *two_nodes()), tmp_path / "log"
+    with Launchers(many=True) as launchers, launchers.start(point, log), pytest.raises(PointFailure, match="compare"):
+        launchers.start(point, log)
 
 
 def test_a_node_that_waits_alone_gives_up(bench, known):

@@ -2,10 +2,12 @@
 
 import os
 import time
+from pathlib import Path
 
 import torch
 
 from steadybench.runtime.scenarios.inference import Inference
+from steadybench.session import Progress
 from support import known_model
 
 
@@ -23,6 +25,18 @@ def tokens(session):
     return session.scenario.call().tolist()
 
 
+def stored_bytes(session):
+    """A part that is only a view keeps the whole weight in memory, unless it views the checkpoint's own file."""
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    sizes = {}
+    for weight in session.scenario.backend.model.parameters():
+        part = getattr(weight, "_local_tensor", weight)
+        in_file = any(part.data_ptr() in span for span in mapped)
+        sizes[part.data_ptr()] = part.nbytes if in_file else part.untyped_storage().nbytes()
+    return sum(sizes.values())
+
+
 def finish(session):
     session.scenario.measure()
     return session.scenario.finish()
@@ -37,6 +51,7 @@ def fail_on(session, rank, fault):
 
 
 def hold(session, mib, seconds):
+    session.report(Progress("loading"))
     held = torch.ones(mib * 2**20, dtype=torch.uint8)
     time.sleep(seconds)
     return held.numel()

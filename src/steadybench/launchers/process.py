@@ -13,6 +13,7 @@ from typing import Any
 from steadybench.channel import Channel
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
+from steadybench.config.quantization import BnbConfig
 from steadybench.errors import PointFailure
 from steadybench.launchers.base import Launcher, Report, Worker
 from steadybench.launchers.forkserver import ForkServer, ServerGone
@@ -156,6 +157,15 @@ class ProcessWorker(Worker):
                 self._exit_code = self._lifeline.receive(deadline).get("exit")
 
 
+def _slow_imports(experiment: Experiment) -> tuple[str, ...]:
+    """What only some points import, at a cost of a second or more."""
+    needs = {
+        "bitsandbytes": isinstance(experiment.quantization, BnbConfig),
+        "peft": getattr(experiment.backend, "peft_type", None),
+    }
+    return tuple(name for name, needed in needs.items() if needed)
+
+
 class ProcessLauncher(Launcher):
     def __init__(self, many: bool) -> None:
         super().__init__(many)
@@ -170,7 +180,8 @@ class ProcessLauncher(Launcher):
         if by_choice or config.start_method == "forkserver":
             for _ in range(2):  # a server that has died is replaced
                 try:
-                    return ProcessWorker(experiment, log, report, interpreter, self._server(interpreter, report))
+                    server = self._server(interpreter, report).with_imports(_slow_imports(experiment))
+                    return ProcessWorker(experiment, log, report, interpreter, server)
                 except ServerGone:
                     self._retire(interpreter)
         report(Progress("importing libraries"))
@@ -184,7 +195,7 @@ class ProcessLauncher(Launcher):
             return self._servers[interpreter]
         if len(self._servers) >= _MOST_SERVERS:
             self._retire(next(iter(self._servers)))
-        server = self._servers[interpreter] = ForkServer(interpreter)
+        server = self._servers[interpreter] = ForkServer.start(interpreter)
         report(Progress("importing libraries"))
         try:
             server.wait_until_ready()

@@ -51,7 +51,7 @@ class TorchrunWorker(Worker):
         self._experiment, self._start, self._report = experiment, start, report
         self._numbers: dict[ProcessWorker, str] = {}  # each rank's number over all nodes, once they have met
         self._agent: ProcessWorker | None = None
-        self._failed = self._told_by_agent = False
+        self._failed = self._told_by_agent = self.closed = False
         self.ranks = [start()]
         self.start_method = self.ranks[0].start_method
 
@@ -161,6 +161,7 @@ class TorchrunWorker(Worker):
         return failure
 
     def close(self, gently: bool) -> None:
+        self.closed = True
         gently = gently and not self._failed
         # All at once, since a rank that leaves its process group may wait for the others.
         with ThreadPoolExecutor(len(self.ranks)) as pool:
@@ -173,6 +174,7 @@ class TorchrunLauncher(Launcher):
     def __init__(self, many: bool) -> None:
         super().__init__(many)
         self.processes = ProcessLauncher(many=True)  # even one trial needs several
+        self._last: TorchrunWorker | None = None
 
     def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
         def start_one() -> ProcessWorker:
@@ -180,7 +182,14 @@ class TorchrunLauncher(Launcher):
             assert isinstance(worker, ProcessWorker)
             return worker
 
-        return TorchrunWorker(experiment, start_one, report)
+        if experiment.launcher.spans_nodes and self._last and not self._last.closed:
+            raise PointFailure(
+                "Two workers at once, as a gate needs, cannot span nodes. Run each side with bench, and judge the "
+                "results with bench compare.",
+                "unsupported",
+            )
+        self._last = TorchrunWorker(experiment, start_one, report)
+        return self._last
 
     def close(self) -> None:
         self.processes.close()

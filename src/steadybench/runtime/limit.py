@@ -32,7 +32,6 @@ class MemoryLimit:
         self._capped = False
         self._calls_began = threading.Event()
         self._watcher = threading.Thread(target=self._watch, args=(abandon,), daemon=True)
-        self._watcher.start()
 
     def _failure(self, what: str) -> PointFailure:
         return PointFailure(
@@ -48,6 +47,8 @@ class MemoryLimit:
     def enter(self, phase: str) -> None:
         self.check()
         self._phase = phase
+        if self._watcher.ident is None:  # not sooner, or a process that runs no model would be watched for ever
+            self._watcher.start()
         if phase == _FIRST_TIMED_PHASE and not self._calls_began.is_set():
             self._calls_began.set()
             self._watcher.join()

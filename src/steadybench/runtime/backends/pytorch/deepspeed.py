@@ -1,24 +1,24 @@
 """DeepSpeed's inference engine."""
 
-import fcntl
 import importlib
 import importlib.util
 import os
 import sys
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 
-from steadybench.errors import PointFailure, Unsupported, missing_package, suggest
+from steadybench.errors import Unsupported, missing_package, suggest
+from steadybench.runtime.backends.pytorch.deepspeed_ranks import join
 from steadybench.runtime.backends.pytorch.parallel import Splitting
 from steadybench.session import Progress
-from steadybench.system import shared_memory
 
 _ARGUMENTS = "backend.deepspeed_inference_config"
 _GPU_ONLY = ("replace_with_kernel_inject", "enable_cuda_graph", "use_triton")
+# DeepSpeed imports these only as it splits a model, which would put them in the load time.
+_LATE_IMPORTS = ("deepspeed.module_inject.auto_ep_layer", "transformers.models.gpt2.modeling_gpt2")
 
 
 class DeepSpeed(Splitting):
@@ -45,7 +45,10 @@ class DeepSpeed(Splitting):
         model = self.outline()
         if self.world_size > 1:
             self._require_policy(model)
-            self._join()
+            for name in _LATE_IMPORTS:
+                with suppress(ImportError):
+                    importlib.import_module(name)
+            join(self.session, self._library, device)
 
     def _read_arguments(self) -> dict[str, Any]:
         """The user's, checked by DeepSpeed's own schema, with our defaults where its own would change the model."""
@@ -63,7 +66,7 @@ class DeepSpeed(Splitting):
         try:
             parsed = schema(**arguments)
         except (ValueError, AssertionError) as error:
-            problem = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
+            problem: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
             where = ".".join(map(str, (_ARGUMENTS, *problem["loc"])))
             raise Unsupported(f"{where} is not valid: {problem['msg']}. Correct it or remove it.") from None
         split = parsed.tensor_parallel
@@ -98,39 +101,6 @@ class DeepSpeed(Splitting):
                 f"DeepSpeed cannot split a {model.config.model_type} model over several ranks. "
                 "Use launcher=process, or a model such as Llama, Mistral or Qwen."
             ) from None
-
-    def _join(self) -> None:
-        """On a CPU its ranks talk through files in /dev/shm, which it names after MASTER_ADDR and never removes."""
-        if self.backend.device.type != "cpu":
-            self._library.init_distributed("nccl")
-            return
-        self._build_operator()
-        pids: list[Any] = [None] * self.world_size
-        dist.all_gather_object(pids, os.getpid())
-        with mock.patch.dict(os.environ, MASTER_ADDR=shared_memory.mark(pids)):
-            self._library.init_distributed("gloo")
-        dist.barrier()  # every rank has mapped them, so they need no name any longer
-        shared_memory.sweep(os.getpid())
-
-    def _build_operator(self) -> None:
-        self.session.report(Progress("building DeepSpeed's operator", detail="slow only the first time"))
-        from torch.utils.cpp_extension import _get_build_directory
-
-        folder = Path(_get_build_directory("deepspeed_shm_comm", verbose=False))
-        with (folder / "steadybench.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if os.fstat(lock.fileno()).st_size:  # a worker was killed here, and torch would wait on its lock for ever
-                (folder / "lock").unlink(missing_ok=True)
-            print("building", file=lock, flush=True)
-            try:
-                self._library.comm.torch.build_shm_op()
-            except RuntimeError as error:
-                raise PointFailure(
-                    "DeepSpeed could not build its operator for CPU ranks. It needs ninja and a C++ compiler; "
-                    "the compiler's words are in the worker's log."
-                ) from error
-            finally:
-                lock.truncate(0)
 
     def apply(self, model: Any) -> Any:
         if not self.config.deepspeed_inference:
