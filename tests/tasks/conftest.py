@@ -2,6 +2,12 @@ import pytest
 from support import zoo
 
 
+@pytest.fixture
+def live(live):
+    """Without the memory pass, which no test here looks at."""
+    return lambda *overrides: live("scenario.memory=false", *overrides)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The override that chooses a tiny model of the named class."""

@@ -51,6 +51,12 @@ GENERATING = {
 BATCH = ("scenario.input_shapes.batch_size=3", "scenario.input_shapes.padding=0.2")
 
 
+def case(class_name, *rest):
+    """The families that only vary a commoner one's inputs are left to the slow suite."""
+    rarer = ("AST", "Blip2", "Gemma3", "Git", "Idefics3", "PaliGemma", "Qwen2", "Speech2Text", "Wav2Vec2Bert", "Yolos")
+    return pytest.param(class_name, *rest, marks=[pytest.mark.slow] * class_name.startswith(rarer))
+
+
 def codes(scenario):
     return {notice["code"] for notice in scenario.session.warnings}
 
@@ -67,9 +73,9 @@ def test_the_table_is_whole():
     assert all(callable(locate(f"steadybench.runtime.tasks.{task.inputs}")) for task in TASKS)
 
 
-@pytest.mark.parametrize(("class_name", "task"), (FORWARD_ONLY | GENERATING).items())
+@pytest.mark.parametrize(("class_name", "task"), [case(*item) for item in (FORWARD_ONLY | GENERATING).items()])
 def test_forward(live, tiny, class_name, task):
-    scenario = live(tiny(class_name), "scenario.method=forward", "scenario.memory=false", *BATCH)
+    scenario = live(tiny(class_name), "scenario.method=forward", *BATCH)
     assert len(scenario.call()[0]) == 3
     effective = scenario.finish()["effective"]
     assert effective["task"] == task
@@ -78,9 +84,9 @@ def test_forward(live, tiny, class_name, task):
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-@pytest.mark.parametrize("class_name", GENERATING)
+@pytest.mark.parametrize("class_name", [case(name) for name in GENERATING])
 def test_generate(live, tiny, class_name, beams):
-    options = ("scenario.new_tokens=5", f"scenario.generate_kwargs.num_beams={beams}", "scenario.memory=false")
+    options = ("scenario.new_tokens=5", f"scenario.generate_kwargs.num_beams={beams}")
     scenario = live(tiny(class_name), *options, *BATCH)
     assert_generates(scenario, 5, 3)
     assert scenario.finish()["effective"]["new_tokens"] == 5
@@ -90,10 +96,10 @@ def test_generate(live, tiny, class_name, beams):
     ("class_name", "task"),
     [
         ("BlipForConditionalGeneration", "image-text-to-text"),
-        ("Blip2ForConditionalGeneration", "image-text-to-text"),
-        ("GitForCausalLM", "image-text-to-text"),
+        case("Blip2ForConditionalGeneration", "image-text-to-text"),
+        case("GitForCausalLM", "image-text-to-text"),
         ("LlavaForConditionalGeneration", "image-to-text"),
-        ("Gemma3ForConditionalGeneration", "text-generation"),
+        case("Gemma3ForConditionalGeneration", "text-generation"),
     ],
 )
 def test_a_model_can_do_its_other_task(live, tiny, class_name, task):
@@ -113,6 +119,8 @@ def test_whisper_counts_only_new_tokens_whatever_its_prompt(live, tiny, setting)
     with scenario.backend.base.proj_out.register_forward_hook(lambda *_: steps.append(1)):
         scenario.call()
     assert len(steps) == 7 + (setting != "language=en")  # detecting the language takes a step
+    scenario.finish()
+    assert "not_finite" not in codes(scenario)
 
 
 def test_speculative_tokens_are_counted(live, tiny):

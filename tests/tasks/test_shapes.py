@@ -40,7 +40,7 @@ def notes(scenario):
     ],
 )
 def test_a_size_takes_effect(live, tiny, class_name, sizes, name, shape):
-    scenario = live(tiny(class_name), "scenario.method=forward", "scenario.memory=false", *shapes(**sizes))
+    scenario = live(tiny(class_name), "scenario.method=forward", *shapes(**sizes))
     assert scenario.backend.workload.inputs[name].shape == shape
     assert sizes.items() <= scenario.finish()["effective"]["input_shapes"].items()
     assert "input_shapes" not in notes(scenario)

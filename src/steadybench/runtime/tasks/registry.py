@@ -29,8 +29,8 @@ def choose_task(source: Pretrained, asked: str | None) -> Task:
         return ranked[0]
     if not fitting:
         raise Unsupported(f"{problem} None of the known tasks fits it, so it cannot be measured.")
-    names = ", ".join(sorted({task.name for task in fitting}))
-    raise Unsupported(f"{problem} Set backend.task to one that fits: {names}.")
+    listed = ", ".join(sorted({task.name for task in fitting}))
+    raise Unsupported(f"{problem} Set backend.task to one that fits: {listed}.")
 
 
 def _class_names(source: Pretrained, task: Task) -> tuple[str, ...]:
