@@ -65,8 +65,9 @@ def test_a_user_can_add_a_choice(tmp_path):
     assert (spec.bnb_4bit_quant_type, spec.bnb_4bit_use_double_quant) == ("nf4", True)
 
 
-def test_a_config_can_be_given_by_its_path(tmp_path):
-    path = tmp_path / "my café" / "run.yml"
+@pytest.mark.parametrize("suffix", ["yml", "YAML"])
+def test_a_config_can_be_given_by_its_path(tmp_path, suffix):
+    path = tmp_path / "my café" / f"run.{suffix}"
     path.parent.mkdir()
     path.write_text(BODY)
     assert Composer(str(path)).experiment([]).name == "run"
@@ -78,6 +79,7 @@ def test_a_config_can_be_given_by_its_path(tmp_path):
         BODY.encode("utf-8-sig"),
         BODY.encode("utf-16"),
         BODY.replace("\n", "\r\n"),
+        BODY.replace(" ", "\xa0"),
         BODY.replace("float16", "FP16"),
         BODY.replace("float16", "torch.float16"),
         BODY.replace("5", '"5"'),

@@ -46,6 +46,7 @@ MODEL = "backend.model=some/model"
         (["backend.seed=[1"], ["backend.seed=[1", "cannot be read"]),
         (["backend.seed=${nowhere}"], ["nowhere"]),
         (["--config-name=llama_bmb"], ["llama_bmb", "Did you mean llama_bnb?"]),
+        (["--config-name=no/such/llama_bnb.yaml"], ["no/such/llama_bnb.yaml does not exist"]),
         (["--config-dir=/no/such/folder"], ["/no/such/folder"]),
         (["--frobnicate"], ["--frobnicate", "--help"]),
         (["shwo"], ["neither a command nor an override"]),

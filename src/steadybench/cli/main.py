@@ -44,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _complain("Interrupted.", interrupt)
         return EXIT_INTERRUPTED
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail on the same output again as it ends
+        if arguments is None:  # or Python would fail on the same output again as it ends
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         if isinstance(error, BrokenPipeError):  # as in `bench show | head`
             return 128 + signal.SIGPIPE
         _complain("error: ", error)

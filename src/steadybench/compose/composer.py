@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from steadybench.compose import overrides
 from steadybench.compose.explain import explained
-from steadybench.compose.source import SCHEME, YamlSource
+from steadybench.compose.source import SCHEME, YamlSource, without_suffix
 from steadybench.config.experiment import GROUPS, Experiment
 from steadybench.config.packaged import DEFAULT_CONFIG, packaged_configs
 from steadybench.errors import ConfigError
@@ -73,8 +73,12 @@ class Composer:
         name = os.path.expanduser(config_name or DEFAULT_CONFIG)
         if os.path.dirname(name) or os.path.isfile(name):
             places = [os.path.join(folder, os.path.dirname(name)) for folder in (*folders, ".", "configs")]
-            folders, name = [*filter(os.path.isdir, places), *folders], os.path.basename(name)
-        self.name = Path(name).stem if name.endswith((".yaml", ".yml")) else name
+            name = os.path.basename(name)
+            home = next((place for place in places if YamlSource("steadybench", place).is_config(name)), None)
+            if home is None:
+                raise ConfigError(f"The config file {config_name} does not exist. Check its path.")
+            folders = [home, *folders]
+        self.name = without_suffix(name)
         self._named = config_name is not None
         search_path = create_config_search_path(None)
         # The user's files come first, so one that is named like a packaged config wins over it.

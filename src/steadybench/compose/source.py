@@ -3,6 +3,7 @@
 import codecs
 import io
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,21 @@ from steadybench.errors import ConfigError
 SCHEME = "steadybench"
 
 
+def without_suffix(name: str) -> str:
+    return re.sub(r"\.ya?ml$", "", name, flags=re.I)
+
+
 def _text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones: in the indent and after a key.
+    return re.sub(r"^[- \xa0]*(?:[\w./ ]+:[ \xa0]+)?", lambda match: match[0].replace("\xa0", " "), text, flags=re.M)
 
 
 def _parse(path: Path, text: str) -> DictConfig:
@@ -53,16 +60,18 @@ class YamlSource(FileConfigSource):
         return SCHEME
 
     def _find(self, config_path: str) -> Path | None:
-        stem = config_path.removesuffix(".yaml").removesuffix(".yml")
+        stem = without_suffix(config_path)
         names = [config_path] if stem != config_path else []
-        paths = (Path(self.path, name) for name in (*names, f"{stem}.yaml", f"{stem}.yml"))
+        paths = (
+            Path(self.path, name) for name in (*names, *(f"{stem}.{end}" for end in ("yaml", "yml", "YAML", "YML")))
+        )
         return next((path for path in paths if os.path.isfile(path)), None)
 
     def is_config(self, config_path: str) -> bool:
         return self._find(config_path) is not None
 
     def list(self, config_path: str, results_filter: Any) -> list[str]:
-        return sorted({name.removesuffix(".yml") for name in super().list(config_path, results_filter)})
+        return sorted({without_suffix(name) for name in super().list(config_path, results_filter)})
 
     def place_of(self, config_path: str, key: str) -> str | None:
         """Where a config sets a dotted key, if it does."""
