@@ -6,6 +6,7 @@ import subprocess
 
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import BENCH, QUICK, wait_for
@@ -111,6 +112,19 @@ def test_the_fork_servers_death_is_survived(known, tmp_path):
         assert "2 points (2 ok)" in parent.communicate()[0]
     methods = [json.loads(p.read_text())["effective"]["start_method"] for p in tmp_path.rglob("result.json")]
     assert methods == ["forkserver"] * 2
+
+
+def test_a_library_that_one_point_imports_is_not_in_the_next(shared_launcher, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+
+    def has_bitsandbytes(choice):
+        experiment = COMPOSER.experiment(["backend.model=m", f"quantization={choice}"])
+        with shared_launcher.start(experiment, tmp_path / "log", lambda event: None) as worker:
+            assert worker.start_method == "forkserver"
+            return any("bitsandbytes" in area.path for area in psutil.Process(worker.pid).memory_maps())
+
+    assert has_bitsandbytes("bnb_nf4") or torch.cuda.is_available()  # there its import starts CUDA, so it comes later
+    assert not has_bitsandbytes("none")
 
 
 def test_a_server_that_is_not_safe_gives_way_to_spawn(tmp_path, monkeypatch):

@@ -32,12 +32,12 @@ def test_writers_of_one_point_lose_nothing(tmp_path):
 
 def test_a_device_is_shared_only_on_request(tmp_path):
     def must_wait(event):
-        raise TimeoutError(event.phase)
+        raise RuntimeError(event.phase)
 
     common = ["backend.model=m", f"output_dir={tmp_path}"]
     alone, sharing = Composer().experiment(common), Composer().experiment([*common, "launcher.share_device=true"])
     with store.holding_devices(tmp_path, devices_of(alone), lambda: None):
-        with pytest.raises(TimeoutError, match="waiting for the device"), exclusive_device(alone, must_wait):
+        with pytest.raises(RuntimeError, match="waiting for the device"), exclusive_device(alone, must_wait):
             pass
         with exclusive_device(sharing, must_wait):
             pass

@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -21,6 +22,7 @@ _VARIABLES = (
 )
 
 
+@cache
 def installed_version(distribution: str) -> str | None:
     """A package's version, read without importing it."""
     try:
@@ -39,13 +41,16 @@ def _git() -> dict[str, Any] | None:
     return None if commit == "(initial)" else {"commit": commit, "dirty": any(line[:1] != b"#" for line in lines)}
 
 
+def library_versions() -> dict[str, str]:
+    return {"steadybench": __version__} | {name: found for name in _LIBRARIES if (found := installed_version(name))}
+
+
 def describe() -> dict[str, Any]:
-    versions = {name: version for name in _LIBRARIES if (version := installed_version(name))}
     return {
         "host": platform.node(),
         "platform": f"{platform.system()} {platform.release()}",
         "python": platform.python_version(),
-        "libraries": {"steadybench": __version__, **versions},
+        "libraries": library_versions(),
         "cpu": cpu.describe(),
         "memory": {
             "total": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
