@@ -1,11 +1,13 @@
 """The inference scenario: load, first call, warm-up, timed calls, then memory."""
 
 import gc
+import random
 import re
 from contextlib import suppress
 from typing import Any
 
-import transformers
+import numpy as np
+import torch
 
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.config.schema import locate
@@ -17,6 +19,7 @@ from steadybench.runtime.clocks import clock_for
 from steadybench.runtime.devices import choose_device, set_threads
 from steadybench.runtime.measure import Loop
 from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.scenarios.arguments import check_forward_kwargs
 from steadybench.runtime.scenarios.generation import TimedGeneration, generate_kwargs
 from steadybench.runtime.tasks.inputs import InputMaker
 from steadybench.runtime.tasks.registry import Task, choose_task
@@ -104,6 +107,7 @@ class Inference:
             unused = config.changed("forward_kwargs")
         else:
             kwargs, unused = dict(config.forward_kwargs), config.changed("generate_kwargs")
+            check_forward_kwargs(source.model_class(task.auto_class), kwargs)
             if self.session.experiment.asked.get("scenario", {}).get("new_tokens"):
                 unused.append("new_tokens")
         for key in unused:
@@ -113,7 +117,8 @@ class Inference:
 
     def _load(self) -> None:
         self.session.report(Progress("loading"))
-        transformers.set_seed(self.session.experiment.backend.seed)
+        for seed in (random.seed, np.random.seed, torch.manual_seed):  # transformers' set_seed would import peft
+            seed(self.session.experiment.backend.seed)
         if self.session.owns_process:
             # What the imports made is never garbage. Scanning it would put pauses of 100 ms and more into calls.
             gc.freeze()
