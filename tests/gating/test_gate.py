@@ -10,8 +10,9 @@ import pytest
 import torch
 from support import known_model
 
+from steadybench.compose.composer import Composer
 from steadybench.errors import PointFailure
-from steadybench.gating import match, pairs
+from steadybench.gating import match, matchups, pairs
 from steadybench.launchers.process import ProcessWorker
 
 ONE_PAIR = ("--budget", "0.001")
@@ -143,6 +144,23 @@ def test_sides_that_do_not_fit_together_alternate(gate, monkeypatch, way):
     outcome = gate("backend.seed=1", "--metric", "forward.latency", *ONE_PAIR, *["--alternate"] * (way == "flag"))
     assert (outcome.pairs[0]["mode"], max(most), outcome.found["forward.latency"]["count"]) == ("alternating", 0, 1)
     assert "Whole processes alternated" in outcome.out
+
+
+def test_options_that_would_react_to_the_other_worker_keep_the_sides_apart(known, monkeypatch):
+    plain, isolated = (Composer().experiment([*known, *more]) for more in ([], ["launcher.device_isolation=true"]))
+    monkeypatch.setattr(matchups, "devices_of", lambda experiment: ["GPU-1"])
+    assert "device_isolation" in matchups.Matchup("", {"baseline": plain, "candidate": isolated}).why_apart()
+    assert not matchups.Matchup("", {"baseline": plain, "candidate": plain}).why_apart()
+
+
+@pytest.mark.slow
+def test_sides_of_several_ranks_take_turns(gate):
+    outcome = gate(
+        "backend.seed=1", "launcher=torchrun", "launcher.nproc_per_node=2", "scenario.new_tokens=2", *ONE_PAIR
+    )
+    assert outcome.code == 3, outcome.out
+    ranks = outcome.pairs[0]["sides"]["candidate"]["ranks"]
+    assert [len(rank["calls"]) for rank in ranks] == [4 * outcome.pairs[0]["burst"]] * 2
 
 
 SPINNER = """

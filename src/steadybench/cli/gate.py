@@ -123,7 +123,8 @@ def main(arguments: list[str]) -> int:
     matchups = _matchups(shared, options, criteria)
     check(matchups, criteria)
     judging.check_files(options)
-    verdict = Verdict(*(shlex.join(map(redact.scrub_override, getattr(options, side))) for side in SIDES))
+    baseline, candidate = (shlex.join(map(redact.scrub_override, getattr(options, side))) for side in SIDES)
+    verdict = Verdict(baseline, candidate)
     gate = Gate(matchups, criteria, Limits(options.budget, options.hang_after, options.alternate), verdict)
     try:
         with progress_on(sys.stderr) as observer, Launchers(many=True) as launchers:

@@ -66,7 +66,8 @@ class Gate:
         named = [definition(name) for name in self._criteria.named]
         timed = all(s.latency for s in matchup.scenarios) and (not named or any(m.method for m in named))
         memory = not named or any(metric.unit == "B" for metric in named)
-        match = Match(list(players.values()), timed, memory, limits.alternate, remark)
+        apart = "--alternate was given" if limits.alternate else matchup.why_apart()
+        match = Match(list(players.values()), timed, memory, apart, remark)
         evidence = Evidence(matchup.label, self._criteria, len(self._matchups))
         seconds: list[float] = []  # of each pair, without what only the first one pays
         pair_seconds = 0.0
@@ -83,7 +84,7 @@ class Gate:
                 detail = f"pair {len(seconds)}, {sum(seconds):.0f} s of at most {limits.budget:g} s"
                 observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
         except SideFailure as failure:
-            message = redact.scrub(f"{failure} Log: {players[failure.side].log}")
+            message = redact.scrub(f"{failure} (Log: {players[failure.side].log})")
             self.verdict.failures.append(Failure(matchup.label, failure.side, failure.status, message))
         finally:
             self.verdict.comparisons += evidence.comparisons(pair_seconds)

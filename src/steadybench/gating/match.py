@@ -34,16 +34,18 @@ class _NoRoom(Exception):
 
 
 class Match:
+    """`apart` is a reason why the two sides must never be loaded at once, if one is known beforehand."""
+
     def __init__(
-        self, players: Sequence[Player], timed: bool, memory: bool, alternate: bool, remark: Callable[[str, str], None]
+        self, players: Sequence[Player], timed: bool, memory: bool, apart: str, remark: Callable[[str, str], None]
     ) -> None:
         self._players, self._timed, self._memory, self._remark = players, timed, memory, remark
         self._mode = "turns"
         self._random = random.Random()  # unseeded, so that no order favours the same side in every gate
         self._order = list(players)
         self._played = 0
-        if alternate:
-            self._alternate("--alternate was given")
+        if apart:
+            self._alternate(apart)
 
     def _alternate(self, why: str) -> None:
         self._mode = "alternating"

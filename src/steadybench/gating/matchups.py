@@ -11,6 +11,7 @@ from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import not_applicable
 from steadybench.errors import ConfigError, Unsupported
 from steadybench.gating.criteria import Criteria
+from steadybench.launchers.interpreter import devices_of
 from steadybench.result import Notice
 
 
@@ -22,6 +23,17 @@ class Matchup:
     @property
     def scenarios(self) -> list[InferenceConfig]:
         return [side.scenario for side in self.sides.values() if isinstance(side.scenario, InferenceConfig)]
+
+    def why_apart(self) -> str:
+        """On a GPU, some options would react to the other side's worker."""
+        for side in self.sides.values():
+            if devices_of(side) == ["cpu"]:
+                continue
+            if getattr(side.launcher, "device_isolation", False):
+                return "launcher.device_isolation allows no second process on the GPU"
+            if getattr(side.backend, "device_map", None) in ("auto", "balanced", "balanced_low_0", "sequential"):
+                return "backend.device_map would place the second model by the memory that the first left"
+        return ""
 
 
 def implied_method(criteria: Criteria) -> str | None:
@@ -39,6 +51,8 @@ def check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
                     f"A gate needs fresh processes, which launcher={side.launcher.name} cannot give. "
                     "Use launcher=process."
                 )
+            if side.launcher.spans_nodes:
+                raise Unsupported("A gate runs both sides on one machine. Set launcher.min_nodes and max_nodes to 1.")
             if not isinstance(side.scenario, InferenceConfig):
                 raise Unsupported(f"A gate cannot run scenario={side.scenario.name}. Use scenario=inference.")
     refusals = [[f"The {name}: {s.refusal}" for name, s in m.sides.items() if s.refusal] for m in matchups]

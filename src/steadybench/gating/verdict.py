@@ -49,7 +49,7 @@ class Scale:
         return value if self.is_memory else self._sign * math.log(value)
 
     def change(self, harm: float) -> float:
-        return harm / self._base if self.is_memory else math.expm1(min(700, self._sign * harm))
+        return max(-1, harm / self._base) if self.is_memory else math.expm1(min(700, self._sign * harm))
 
     def conclude(self, comparison: Comparison, estimate: Estimate) -> None:
         comparison.change = self.change(estimate.harm)
