@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test test-all lint docs
+.PHONY: run test test-all lint docs gpu-wheels gpu-check
 
 run: .venv/.core
 	$(BIN)/bench --config-name=llama_bnb backend.torch_dtype=float16
@@ -21,6 +21,28 @@ lint: .venv/.extras
 
 docs: .venv/.core
 	$(BIN)/python -m steadybench.render.reference > docs/options.md
+
+# For a GPU machine with no network: fetch here, copy the checkout with wheels/, and check there.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PLATFORMS ?= manylinux2014_x86_64 manylinux_2_24_x86_64 manylinux_2_28_x86_64
+GPU_SITE := build/gpu-site
+FETCH = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest wheels --only-binary=:all: \
+	--python-version $(GPU_PYTHON_VERSION) $(addprefix --platform ,$(GPU_PLATFORMS))
+
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels "antlr4-python3-runtime==4.9.*"
+	$(FETCH) --find-links wheels hydra-core "omegaconf<2.4" hypothesis nvidia-ml-py psutil pytest rich
+	$(FETCH) --no-deps bitsandbytes
+
+gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/$(GPU_SITE)
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	@test -d wheels || { echo "wheels/ is missing. Run 'make gpu-wheels' where there is a network."; exit 1; }
+	rm -rf $(GPU_SITE)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(GPU_SITE) wheels/*.whl
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU is visible to torch.')"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -m gpu tests/gpu --durations=5
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

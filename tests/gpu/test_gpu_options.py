@@ -62,8 +62,10 @@ def test_inductor(bench_gpu, llama, target, method):
 
 def test_cuda_graphs_with_a_static_cache(bench_gpu, llama):
     options = ("backend.torch_compile=true", "backend.torch_compile_config.mode=reduce-overhead")
-    result = bench_gpu(llama, *SHORT, *options, "backend.cache_implementation=static", "scenario.warmup_runs=3").ok
+    run = bench_gpu(llama, *SHORT, *options, "backend.cache_implementation=static", "scenario.warmup_runs=3")
+    result = run.ok
     assert result["effective"]["compiled_graphs"] > 0 and not warning(result, "recompiled")
+    assert "skipping cudagraphs" not in next(run.folder.rglob("worker.log")).read_text()
 
 
 def test_a_static_cache_compiles_by_itself_unless_told_not_to(bench_gpu, llama):
@@ -86,16 +88,18 @@ def test_a_device_map(on_gpu, llama):
 
 
 @pytest.mark.parametrize("model_type", ["bert", "vit"])
-def test_the_fused_encoder_keeps_the_output(model_type):
-    model, (inputs, real) = encoders.build(model_type).cuda(), encoders.inputs(model_type)
+@pytest.mark.parametrize(("activation", "computed_as"), [("relu", "relu"), ("gelu", "gelu_pytorch_tanh")])
+def test_the_fused_encoder_keeps_the_output_but_for_gelu(model_type, activation, computed_as):
+    model, reference = (encoders.build(model_type, hidden_act=name).cuda() for name in (activation, computed_as))
+    inputs, real = encoders.inputs(model_type)
     inputs = {name: tensor.cuda() for name, tensor in inputs.items()}
+    fused_encoder.fuse(model)
     with torch.no_grad():
-        expected = model(**inputs).last_hidden_state
-        fused_encoder.fuse(model)
-        assert (model(**inputs).last_hidden_state - expected)[real].abs().max() < 1e-4
+        assert (model(**inputs).last_hidden_state - reference(**inputs).last_hidden_state)[real].abs().max() < 1e-4
 
 
 def test_bettertransformer_skips_padding(on_gpu, bert):
     options = ("backend.to_bettertransformer=true", "backend.torch_dtype=fp16", "scenario.input_shapes.padding=0.5")
-    found = effective(on_gpu(bert, *options))
-    assert found["bettertransformer"] and found["skips_padding"]
+    scenario = on_gpu(bert, *options)
+    found = effective(scenario)
+    assert found["bettertransformer"] and found["skips_padding"] and said(scenario, "gelu_approximated")

@@ -70,6 +70,14 @@ def test_regions_of_a_deep_model_stay_under_the_recompile_limit(start, tmp_path)
     assert not said(scenario, "recompile_limit")
 
 
+def test_with_a_static_cache_only_the_later_tokens_are_compiled(start, small):
+    scenario = start(small, *COMPILE, "backend.cache_implementation=static")
+    with torch.profiler.profile() as profile:
+        scenario.call()
+    assert sum("Torch-Compiled Region" in event.name for event in profile.events()) == 3 - 1
+    assert "first token" in said(scenario, "not_applicable")
+
+
 def test_compiling_while_timed_is_a_warning(start, small):
     scenario = start(small, FORWARD, *COMPILE, "backend.torch_compile_target=regions")
     with scenario.backend.watching():

@@ -74,4 +74,11 @@ class BetterTransformer(Step):
     def effective(self, model: Any) -> dict[str, Any]:
         if self._wanted and not self._ran:
             self._give_up("the layers were swapped, but PyTorch did not take their fast path")
+        gelu = any(getattr(layer, "activation", None) is torch.nn.functional.gelu for layer in model.modules())
+        if self._ran and gelu and self.backend.device.type == "cuda":
+            self.session.warn(
+                "gelu_approximated",
+                "On CUDA the fused layers compute GELU by its tanh approximation, so the outputs differ a little "
+                "from the original model's. The timings hold; check the quality before you deploy it.",
+            )
         return {"bettertransformer": self._ran} | ({"skips_padding": self._skipped_padding} if self._ran else {})

@@ -60,14 +60,22 @@ class Compile(Step):
             else:
                 nn.Module.compile(module, **self._arguments)
         if self.backend.workload.method == "generate":
-            # With a static cache transformers would compile the model again, with settings of its own.
-            self.backend.base.generation_config.disable_compile = True
+            self._take_over_generate(self.backend.base)
         # Blocks share their code, and so its limit, yet each can need graphs of its own for its place in the cache.
         settings: Any = torch._dynamo.config
         limit = self.config.torch_compile_config.get("recompile_limit") or settings.recompile_limit * len(modules)
         overall = max(limit, settings.accumulated_recompile_limit)
         self.session.cleanup.enter_context(settings.patch(recompile_limit=limit, accumulated_recompile_limit=overall))
         return model
+
+    def _take_over_generate(self, base: Any) -> None:
+        # With a static cache transformers would compile the model again, with settings of its own.
+        base.generation_config.disable_compile = True
+        cache = self.backend.workload.kwargs.get("cache_implementation", base.generation_config.cache_implementation)
+        if cache not in (None, "dynamic", "offloaded", "quantized"):
+            # The prompt's pass allocates a static cache. Compiled, it cannot pin the addresses that CUDA graphs need.
+            base._prefill = torch.compiler.set_stance("force_eager")(base._prefill)
+            self.session.note("backend.torch_compile for the first token", "its pass must set up the static cache")
 
     def _modules(self, model: Any) -> list[Any]:
         base = self.backend.base

@@ -4,6 +4,7 @@ import importlib
 import inspect
 from typing import Any
 
+import torch
 from transformers.quantizers import auto
 
 from steadybench.config.quantization_map import BITSANDBYTES
@@ -48,14 +49,19 @@ def _torchao_config(config_class: Any, settings: dict[str, Any]) -> Any:
         _refuse_unknown(settings, own)
         return config_class.from_dict(settings)
     base = importlib.import_module("torchao.core.config").AOBaseConfig
-    members = vars(importlib.import_module("torchao.quantization")).items()
+    library = importlib.import_module("torchao.quantization")
+    members = vars(library).items()
     kinds = {key: cls for key, cls in members if isinstance(cls, type) and issubclass(cls, base) and cls is not base}
     kind = next((cls for key, cls in kinds.items() if _plain(key) == _plain(str(name))), None)
     if kind is None:
         raise Unsupported(f"{KEY}.quant_type must name a config class of torchao. {suggest(name, sorted(kinds))}")
     settings.update(settings.pop("quant_type_kwargs", None) or {})
+    if "group_size" in settings and "granularity" in _arguments_of(kind):
+        settings["granularity"] = library.PerGroup(settings.pop("group_size"))
     _refuse_unknown(settings, own + _arguments_of(kind))
-    quant_type = kind(**{key: value for key, value in settings.items() if key not in own})
+    arguments = {key: value for key, value in settings.items() if key not in own}
+    dtypes = {key: getattr(torch, str(value)) for key, value in arguments.items() if key.endswith("_dtype") and value}
+    quant_type = kind(**arguments | dtypes)
     return config_class(**{key: value for key, value in settings.items() if key in own} | {"quant_type": quant_type})
 
 
