@@ -21,6 +21,12 @@ _GPU_ONLY = ("replace_with_kernel_inject", "enable_cuda_graph", "use_triton")
 _LATE_IMPORTS = ("deepspeed.module_inject.auto_ep_layer", "transformers.models.gpt2.modeling_gpt2")
 
 
+def _path_with_ninja() -> str:
+    """pip puts ninja beside the interpreter. An environment's own comes first, since another would rebuild it all."""
+    folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    return os.pathsep.join(folders if sys.prefix == sys.base_prefix else reversed(folders))
+
+
 class DeepSpeed(Splitting):
     key = "backend.deepspeed_inference"
 
@@ -33,8 +39,7 @@ class DeepSpeed(Splitting):
         variables = {
             "DS_ACCELERATOR": device.type,
             "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"] if self.session.distributed else "1",
-            # It builds its operators with ninja, which pip puts beside an interpreter that may not be on PATH.
-            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
+            "PATH": _path_with_ninja(),
         }
         self.session.cleanup.enter_context(mock.patch.dict(os.environ, variables))
         self.session.report(Progress("importing DeepSpeed"))
