@@ -2,11 +2,9 @@
 
 import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from steadybench import redact, store
-from steadybench.analysis.assemble import timestamp
 from steadybench.analysis.rows import Row
 from steadybench.compose.cluster import ClusterRunner, launcher_kind
 from steadybench.compose.grid import Grid
@@ -67,13 +65,7 @@ class Execution:
             report, statuses = [*sweep.describe(rows), where], {row.status for row in rows}
         self.exit_code = EXIT_OK if statuses == {"ok"} else EXIT_REFUSED if statuses == {"unsupported"} else EXIT_FAILED
         if experiment.log_report:
-            path = experiment.folder / "bench.log"
-            with (
-                suppress(OSError),
-                path.open("a", encoding="utf-8", errors="replace") as log,
-            ):  # the results hold it all
-                command = shlex.join(self._grid.command)
-                log.write(redact.scrub(f"--- {timestamp()} {command}\n{document.plain(report)}\n"))
+            store.log_report(experiment.folder, shlex.join(self._grid.command), document.plain(report))
         if len(self.plan) == 1 and self.exit_code:
             document.show(report, sys.stderr)
         elif experiment.print_report:

@@ -100,6 +100,12 @@ def holding_devices(root: Path, devices: Iterable[str], on_wait: Callable[[], No
         yield
 
 
+def log_report(root: Path, heading: str, text: str) -> None:
+    """A failure here is not worth an error, since the results hold all that the log does."""
+    with suppress(OSError), (root / "bench.log").open("a", encoding="utf-8", errors="replace") as log:
+        log.write(redact.scrub(f"--- {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {heading}\n{text}\n"))
+
+
 class PointFolder:
     def __init__(self, root: Path, point: str) -> None:
         self.path = root / point
@@ -118,7 +124,7 @@ class PointFolder:
 
     def save(self, result: Result) -> None:
         data = encode(result.to_dict())
-        with writing(self.result, rescue=data):
+        with writing(self.result, rescue=data), locked(self.path / ".saving"):  # nodes of one trial share `held`
             if self.result.exists():
                 written = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self.result.stat().st_mtime))
                 kept = self.path / f"result.{written}.{uuid.uuid4().hex[:6]}.json"

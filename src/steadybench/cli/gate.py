@@ -10,7 +10,6 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from steadybench import redact, store
-from steadybench.analysis.assemble import timestamp
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser, composer_for
 from steadybench.config.experiment import Experiment
@@ -101,8 +100,7 @@ def _report(options: argparse.Namespace, gate: Gate, experiment: Experiment) -> 
     judging.write_files(options, gate.verdict, report)
     report.append(document.Line(f"Raw pairs: {gate.folder}", "dim"))
     if experiment.log_report:
-        with suppress(OSError), (experiment.folder / "bench.log").open("a", encoding="utf-8", errors="replace") as log:
-            log.write(redact.scrub(f"--- {timestamp()} bench gate\n{document.plain(report)}\n"))
+        store.log_report(experiment.folder, "bench gate", document.plain(report))
     if experiment.print_report or gate.verdict.exit_code:
         document.show(report, sys.stdout if experiment.print_report else sys.stderr)
 

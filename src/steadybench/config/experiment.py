@@ -29,8 +29,10 @@ GROUPS: dict[str, type[Group]] = {
     "scenario": ScenarioConfig,
     "launcher": LauncherConfig,
 }
-# These repeat another key or change no measurement. Raising a timeout must not turn a point into a new one.
-_NOT_IDENTITY = ("backend.model", "quantization.target_dtype", "launcher.timeout")
+# These repeat another key or change no measurement. A longer timeout or a new port must not turn a point into a new one.
+_NOT_IDENTITY = re.compile(
+    r"backend\.model|quantization\.target_dtype|launcher\.(timeout|local_addr|rdzv_(endpoint|id|timeout|configs\..*))"
+)
 _SLUG_LENGTH = 64
 
 
@@ -124,7 +126,7 @@ class Experiment(Section):
         return {
             key: redact.redacted(value)
             for key, value in settings.items()
-            if key not in _NOT_IDENTITY and not redact.is_secret(key.rpartition(".")[2], value)
+            if not _NOT_IDENTITY.fullmatch(key) and not redact.is_secret(key.rpartition(".")[2], value)
         }
 
     def point(self) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch.utils._pytree import tree_leaves
 
 from steadybench.runtime.scenarios.inference import Inference
@@ -73,7 +72,7 @@ def _digest(*arrays: Any) -> str:
 
 def sample_output(scenario: Inference) -> dict[str, Any] | None:
     """Enough of one call's main output to tell whether another process computes the same."""
-    transformers.set_seed(scenario.session.experiment.backend.seed)  # for sampling and dropout
+    scenario.reseed()  # for sampling and dropout
     leaves = [leaf for leaf in tree_leaves(scenario.call()) if isinstance(leaf, torch.Tensor | np.ndarray)]
     if not leaves:
         return None

@@ -115,10 +115,13 @@ class Inference:
         maker = InputMaker(self.session, source, config.input_shapes, new_tokens if method == "generate" else 0)
         return Workload(method, maker.make(task), kwargs), maker
 
-    def _load(self) -> None:
-        self.session.report(Progress("loading"))
+    def reseed(self) -> None:
         for seed in (random.seed, np.random.seed, torch.manual_seed):  # transformers' set_seed would import peft
             seed(self.session.experiment.backend.seed)
+
+    def _load(self) -> None:
+        self.session.report(Progress("loading"))
+        self.reseed()
         if self.session.owns_process:
             # What the imports made is never garbage. Scanning it would put pauses of 100 ms and more into calls.
             gc.freeze()
