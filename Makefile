@@ -38,10 +38,10 @@ gpu-wheels:
 gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/$(GPU_SITE)
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU is visible to torch.')"
 	@test -d wheels || { echo "wheels/ is missing. Run 'make gpu-wheels' where there is a network."; exit 1; }
 	rm -rf $(GPU_SITE)
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $(GPU_SITE) wheels/*.whl
-	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA GPU is visible to torch.')"
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -m gpu tests/gpu --durations=5
 
 $(BIN)/python:
