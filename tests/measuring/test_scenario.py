@@ -38,6 +38,14 @@ def test_trials_are_fresh_processes_and_give_an_interval(bench, known, tmp_path)
     assert "95% interval, 3 trials" in run.out
 
 
+def test_working_memory_does_not_depend_on_what_earlier_calls_left_in_the_heap(bench, llama):
+    shapes = "scenario.input_shapes={batch_size:32,sequence_length:96}"
+    common = (f"backend.model={llama}", *QUICK, shapes, "scenario.new_tokens=4", "backend.device=cpu")
+    run = bench("-m", *common, "scenario.iterations=1,2,4,8")
+    working = [result["metrics"]["memory.working"]["value"] for result in run.results]
+    assert max(working) < 1.1 * min(working)
+
+
 def test_automatic_warm_up_runs_and_reaches_a_verdict(bench, known):
     result = bench(*known, *QUICK, "scenario.warmup_runs=auto", "model.overrides.token_seconds=0.002").ok
     rank = result["trials"][0]["ranks"][0]

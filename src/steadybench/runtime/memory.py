@@ -1,22 +1,20 @@
 """The memory pass. It comes after the timed calls, because it changes how the allocator behaves."""
 
-import ctypes
 import gc
 import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from steadybench.runtime import glibc
 from steadybench.runtime.ranks import Ranks
 from steadybench.system import cgroup
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PROBE_BYTES = 8 * 2**20
 _MOST_CALLS, _ENOUGH_SECONDS = 3, 0.05
 
@@ -46,13 +44,8 @@ def reset_resident_peak() -> None:
         raise Unavailable("this kernel does not let a process reset its peak resident memory") from None
 
 
-def _glibc(function: str, *arguments: int) -> None:
-    with suppress(AttributeError):  # another C library; the probe below tells whether that matters
-        getattr(ctypes.CDLL(None), function)(*arguments)
-
-
 def _resident_growth(call: Callable[[], Any]) -> int:
-    _glibc("malloc_trim", 0)
+    glibc.trim()
     reset_resident_peak()
     before = _status("VmRSS")
     call()
@@ -110,9 +103,7 @@ class MemoryPass:
         if self._device.type != "cpu":
             raise Unavailable("MPS keeps no record of its peak")
         if self._owns_process:
-            # By default glibc keeps what a call frees, and the peak then tells more about it than about the model.
-            _glibc("mallopt", _M_MMAP_THRESHOLD, 64 * 1024)
-            _glibc("mallopt", _M_TRIM_THRESHOLD, 64 * 1024)
+            glibc.give_back_at_once()
         # The second of two equal allocations goes unseen under an allocator that never gives memory back.
         seen = [_resident_growth(lambda: torch.ones(_PROBE_BYTES, dtype=torch.uint8)) for _ in range(2)]
         if seen[-1] < _PROBE_BYTES / 2:
