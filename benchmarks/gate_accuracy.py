@@ -2,6 +2,7 @@
 
     python benchmarks/gate_accuracy.py            40 gates with no change, 40 with one more layer on ten, the t-tests
     python benchmarks/gate_accuracy.py --loaded   15 gates with no change, while a core is loaded in bursts
+    python benchmarks/gate_accuracy.py --apart    10 gates with no change, each side forked from a server of its own
     python benchmarks/gate_accuracy.py --summary  what has been found so far
 
 Each outcome is appended to outcomes.jsonl, so the script goes on where it stopped. No two gates share data.
@@ -26,7 +27,7 @@ from steadybench.analysis.metrics import latencies
 from steadybench.gating import pairs
 
 METRIC = "forward.latency"
-CANDIDATE_LAYERS = {"no change": 10, "one more layer": 11, "no change, loaded": 10}
+CANDIDATE_LAYERS = {"no change": 10, "one more layer": 11, "no change, loaded": 10, "no change, apart": 10}
 # It ends when its input closes, and so with this script, however that ends.
 LOAD = """
 import random, select, sys, time
@@ -107,6 +108,12 @@ def summary(outcomes):
         ratios = [value for outcome in found for value in outcome["ratios"]]
         spread = f", sd of a pair {stdev(map(math.log, ratios)):.3f}" if len(ratios) > 1 else ""
         print(f"  all pairs together: candidate ÷ baseline = {ratio(ratios)}{spread}")
+        if method == "gate" and len(found) > 1:
+            # A bias that all the pairs of one gate shared would make the first of these the larger.
+            logs = [list(map(math.log, outcome["ratios"])) for outcome in found]
+            within = math.sqrt(sum(stdev(gate) ** 2 * (len(gate) - 1) for gate in logs) / (len(ratios) - len(logs)))
+            expected = within * math.sqrt(fmean(1 / len(gate) for gate in logs))
+            print(f"  sd between gates {stdev(map(fmean, logs)):.4f}; independent pairs would give {expected:.4f}")
         if method == "gate":
             seconds, counted = [o["seconds"] for o in found], median(len(o["ratios"]) for o in found)
             print(
@@ -116,8 +123,9 @@ def summary(outcomes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gates", type=int, help="of each kind: 40, or 15 with --loaded")
+    parser.add_argument("--gates", type=int, help="of each kind: 40, or as above")
     parser.add_argument("--loaded", action="store_true")
+    parser.add_argument("--apart", action="store_true")
     parser.add_argument("--summary", action="store_true")
     parser.add_argument("--folder", type=Path, default=Path("runs/gate_accuracy"))
     options = parser.parse_args()
@@ -137,12 +145,15 @@ def main():
         took = f" in {outcome['seconds']:.0f} s" if "seconds" in outcome else ""
         print(f"{method} {done(method, kind)}, {kind}: {outcome['verdict']}{took}", file=sys.stderr, flush=True)
 
-    wanted = 0 if options.summary else options.gates or (15 if options.loaded else 40)
+    wanted = 0 if options.summary else options.gates or (15 if options.loaded else 10 if options.apart else 40)
     try:
         if options.loaded:
             while done("gate", "no change, loaded") < wanted:
                 with bursts_of_load():
                     record(gate(folder, "no change, loaded", "--budget", 60))
+        elif options.apart:  # as when the sides differ in launcher.python or PYTHONPATH
+            while done("gate", "no change, apart") < wanted:
+                record(gate(folder, "no change, apart", "--candidate=launcher.env.SIDE=candidate"))
         else:
             for number in range(wanted):
                 for kind in ("no change", "one more layer"):

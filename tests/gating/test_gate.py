@@ -13,6 +13,9 @@ from support import known_model
 from steadybench.compose.composer import Composer
 from steadybench.errors import PointFailure
 from steadybench.gating import match, matchups, pairs
+from steadybench.gating.criteria import Criteria
+from steadybench.gating.evidence import Evidence
+from steadybench.gating.verdict import SIDES
 from steadybench.launchers.process import ProcessWorker
 
 ONE_PAIR = ("--budget", "0.001")
@@ -118,6 +121,20 @@ def test_a_side_that_fails_ends_the_gate_with_its_cause(gate, overrides, flags, 
     assert outcome.code == 1
     assert [failure["side"] for failure in outcome.verdict["failures"]] == ["candidate"]
     assert cause in outcome.out
+
+
+@pytest.mark.parametrize(("cause", "code"), [("model.overrides.fault=raise", 1), ("backend.version=1.0", 2)])
+def test_when_both_sides_are_broken_both_are_named(gate, cause, code):
+    outcome = gate("", cause)
+    assert (outcome.code, [failure["side"] for failure in outcome.verdict["failures"]]) == (code, list(SIDES))
+
+
+def test_the_peaks_of_a_forked_and_a_spawned_side_are_not_compared(gate):
+    (pair,) = gate("", "--metric", "memory.peak", *ONE_PAIR).pairs
+    pair["sides"]["candidate"]["start_method"] = "spawn"
+    evidence = Evidence("point", Criteria.parse("5%", ["memory.peak"]))
+    evidence.add(pair)
+    assert "started differently" in next(evidence.comparisons(1)).reason
 
 
 def test_a_failed_baseline_is_not_called_a_regression(gate):

@@ -67,3 +67,13 @@ def why_unmeasured(name: str, sides: dict[str, dict[str, Metric]]) -> str | None
         return None
     cause = sides[lacking[0]].get(name, {}).get("unavailable", "it was not measured")
     return f"It is unavailable for the {' and the '.join(lacking)}, because {cause}."
+
+
+def why_unlike(name: str, starts: Sequence[str | None]) -> str | None:
+    """`starts` are the start methods of the two sides."""
+    if name != "memory.peak" or starts[0] == starts[1]:
+        return None
+    return (
+        f"The workers were started differently ({starts[0]} and {starts[1]}), which changes their resident "
+        "memory. Give both sides launcher.start_method=spawn."
+    )

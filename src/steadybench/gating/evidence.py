@@ -7,7 +7,7 @@ from statistics import fmean, median
 from steadybench import stats
 from steadybench.analysis.metrics import definition
 from steadybench.gating import rule
-from steadybench.gating.criteria import Criteria, why_unmeasured
+from steadybench.gating.criteria import Criteria, why_unlike, why_unmeasured
 from steadybench.gating.pairs import Pair, metrics_of, turn_values
 from steadybench.gating.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Scale
 
@@ -53,8 +53,11 @@ class Evidence:
             names = self._criteria.chosen(metrics.values(), methods)
             self._series = [_Series(name, self._criteria.threshold_of(name)) for name in names]
         self.pairs += 1
+        starts = [pair["sides"][side]["start_method"] for side in SIDES]
         for series in self._series:
-            series.unmeasured = series.unmeasured or why_unmeasured(series.name, metrics)
+            series.unmeasured = (
+                series.unmeasured or why_unmeasured(series.name, metrics) or why_unlike(series.name, starts)
+            )
             if not series.unmeasured:
                 series.add(pair, {side: metrics[side][series.name]["mean"] for side in SIDES})
 

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -28,6 +28,18 @@ class Limits:
     budget: float  # seconds a point
     hang_after: float
     alternate: bool = False
+
+
+def _with_other_side(failure: SideFailure, players: dict[str, Player]) -> Iterator[SideFailure]:
+    """The sides start in random order, so one that has not run yet is tried too. The blame must not fall by chance."""
+    yield failure
+    for side, player in players.items():
+        if side != failure.side and not player.has_run:
+            try:
+                with player.playing(memory=False):
+                    pass
+            except SideFailure as other:
+                yield other
 
 
 class Gate:
@@ -84,8 +96,9 @@ class Gate:
                 detail = f"pair {len(seconds)}, {sum(seconds):.0f} s of at most {limits.budget:g} s"
                 observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
         except SideFailure as failure:
-            message = redact.scrub(f"{failure} (Log: {players[failure.side].log})")
-            self.verdict.failures.append(Failure(matchup.label, failure.side, failure.status, message))
+            for found in sorted(_with_other_side(failure, players), key=lambda each: each.side):
+                message = redact.scrub(f"{found} (Log: {players[found.side].log})")
+                self.verdict.failures.append(Failure(matchup.label, found.side, found.status, message))
         finally:
             self.verdict.comparisons += evidence.comparisons(pair_seconds)
             self.verdict.points.append(

@@ -40,14 +40,14 @@ class Player:
         compiles = any(getattr(experiment.backend, key, False) for key in ("torch_compile", "deepspeed_inference"))
         self._watchdog = Watchdog(patience, launcher.timeout, compiles)
         launcher.timeout = None  # the launcher's clock would also run while the other side works
-        self._has_run = False
+        self.has_run = False
         self.one_off_seconds = 0.0  # the first start, with its imports, downloads and cold caches
         self.start_seconds = 0.0
         self.ready: list[dict[str, Any]] = []  # each rank's answer to `begin`
 
     def _progress(self, event: Progress) -> None:
         self._watchdog.progressed(event.phase)
-        if not self._has_run:
+        if not self.has_run:
             self._report(event._replace(phase=f"{event.phase} ({self.side})"))
 
     @contextmanager
@@ -74,7 +74,7 @@ class Player:
             self.ready = self._ask("begin", "starting", memory=memory)
             self.start_seconds = time.monotonic() - started
             self.one_off_seconds = self.one_off_seconds or self.start_seconds
-            self._has_run = True
+            self.has_run = True
             yield
 
     @property

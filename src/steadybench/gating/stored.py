@@ -10,7 +10,7 @@ from steadybench.analysis.metrics import definition
 from steadybench.errors import StoreError
 from steadybench.gating import rule
 from steadybench.gating.contrast import changed, contrast
-from steadybench.gating.criteria import Criteria, why_unmeasured
+from steadybench.gating.criteria import Criteria, why_unlike, why_unmeasured
 from steadybench.gating.pairing import labels, newest, pair_up
 from steadybench.gating.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict
 from steadybench.result import Result
@@ -107,13 +107,7 @@ def _judge(found: Comparison, sides: dict[str, Result], shares: int) -> None:
 def _obstacle(found: Comparison, is_memory: bool, sides: dict[str, Result]) -> str | None:
     old, new = sides.values()
     if is_memory:
-        starts = [result.effective.get("start_method") for result in (old, new)]
-        if found.metric == "memory.peak" and starts[0] != starts[1]:
-            return (
-                f"The workers were started differently ({starts[0]} and {starts[1]}), which changes their resident "
-                "memory. Give both runs the same launcher.start_method."
-            )
-        return None
+        return why_unlike(found.metric, [result.effective.get("start_method") for result in (old, new)])
     if parts := [key for key, _, _ in changed(*(environment.hardware(r.environment) for r in (old, new)))]:
         return f"The sides ran on different machines ({', '.join(parts)}). Use bench gate, which runs both on one."
     if found.count < 2:

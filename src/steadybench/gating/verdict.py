@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from steadybench.analysis.metrics import definition
-from steadybench.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_INTERRUPTED, EXIT_OK
+from steadybench.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_INTERRUPTED, EXIT_OK, EXIT_REFUSED
 from steadybench.gating.criteria import Criteria
 from steadybench.gating.rule import Estimate
 
@@ -105,6 +105,9 @@ class Verdict:
     def exit_code(self) -> int:
         if self.interrupted:
             return EXIT_INTERRUPTED
+        refused = {failure.side for failure in self.failures if failure.status == "unsupported"}
+        if refused == set(SIDES) and not self.comparisons and {f.status for f in self.failures} == {"unsupported"}:
+            return EXIT_REFUSED
         if self.failures or self.verdict == "regression":
             return EXIT_FAILED
         return EXIT_OK if self.verdict == "pass" else EXIT_INCONCLUSIVE
