@@ -43,7 +43,7 @@ def test_imports_point_one_way():
             top, _, rest = name.partition(".")
             if top == "steadybench":
                 assert LAYERS.index(rest.partition(".")[0]) <= LAYERS.index(layer), f"{path} imports {name}"
-            elastic = layer == "launchers" and name.startswith("torch.distributed")
+            elastic = path.name == "agent.py" and top == "torch"  # it runs in a worker
             for libraries, layers in ONLY_IN.items():
                 assert top not in libraries.split() or layer in layers or elastic, f"{path} imports {name}"
 
@@ -67,7 +67,7 @@ def test_the_commands_in_the_docs_are_accepted(bench, monkeypatch):
     assert len(runs) > 10
     for words in runs:
         run = bench("plan", *(word for word in words if word != "plan"))
-        assert run.code == 0 or "launcher.python" in run.err, (words, run.err)
+        assert run.code == 0 or "is not installed" in run.err, (words, run.err)  # numactl need not be
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)

@@ -15,7 +15,8 @@ _SECRET_NAME = re.compile(
 )
 # Tokenizers call their special pieces tokens too.
 _VOCABULARY_NAME = re.compile(r"^(bos|eos|unk|sep|pad|cls|mask|image|video|audio|word_delimiter|add_\w+)_token$")
-_ASSIGNMENT = re.compile(r"""([\w-]+)['"]?\s*[=:]\s*(?=('[^']*'|"[^"]*"|[^\s}\]]+))""")
+# After `=` a comma leads to a sweep's next value; after `:` it leads to a map's next key.
+_ASSIGNMENT = re.compile(r"""([\w-]+)['"]?\s*[=:]\s*(?=('[^']*'|"[^"]*"|(?<==)[^\s}\]]+|[^\s},\]]+))""")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 # Removing a shorter string from every text would garble words and numbers that only happen to contain it.
 _SHORTEST = 6
@@ -26,6 +27,8 @@ _seen: set[str] = set()
 def is_secret(key: str, value: object) -> bool:
     """`token: true` only says to use the saved login, so it is no secret."""
     if value is None or isinstance(value, bool | Mapping | list):
+        return False
+    if key.endswith("_token") and re.fullmatch(r"\d{1,5}(,\d{1,5})*", str(value)):  # such as num_experts_per_token
         return False
     return bool(_SECRET_NAME.search(key)) and not _VOCABULARY_NAME.match(key)
 

@@ -28,8 +28,9 @@ RESULT = "result.json"
 
 
 def encode(data: Any) -> bytes:
-    """Strict JSON that holds no secret."""
-    return json.dumps(redact.scrubbed(data), allow_nan=False, indent=1).encode() + b"\n"
+    """Strict JSON that holds no secret. An infinity, which a model's config may hold, is written as text."""
+    strict = json.loads(json.dumps(redact.scrubbed(data)), parse_constant=str)
+    return json.dumps(strict, indent=1).encode() + b"\n"
 
 
 def read(path: Path) -> Result:

@@ -157,6 +157,14 @@ def test_a_torch_dtype_is_a_dtype():
     assert experiment.quantization.torch_dtype == "bfloat16"
 
 
+def test_maps_for_one_key_merge_in_order():
+    shapes = "scenario.input_shapes"
+    lines = ["backend.model=m", f"{shapes}.padding=0.1", f"{shapes}={{batch_size:4}}", f"{shapes}={{padding:0.2}}"]
+    (point,) = Grid(COMPOSER, [*lines, f"{shapes}.padding=0.3", f"backend.device_map={written({'': 'cpu'})}"])
+    found = point.experiment.scenario.input_shapes
+    assert (found.batch_size, found.padding, point.experiment.backend.device) == (4, 0.3, "cpu")
+
+
 def test_hydras_flags(bench):
     job = yaml.safe_load(bench("--config-name=llama_bnb", "--cfg", "job", "backend.torch_dtype=fp16").out)
     assert (job["backend"]["torch_dtype"], job["quantization"]["bnb_4bit_quant_type"]) == ("float16", "nf4")

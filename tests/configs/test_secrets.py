@@ -59,7 +59,10 @@ def test_the_worker_gets_the_token_and_the_point_does_not_depend_on_it():
 
 
 def test_other_tokens_are_not_secrets():
-    data = {"pad_token": "<|endoftext|>", "eos_token_id": 2, "max_new_tokens": 5, "token": True}
+    data = {"pad_token": "<|endoftext|>", "eos_token_id": 2, "max_new_tokens": 5, "token": True, "experts_per_token": 2}
     assert redact.redacted(data) == data
+    override = f"backend.model_kwargs={{token:{TOKEN},trust_remote_code:true}}"
+    redact.remember_in_text(override)
+    assert redact.scrub_override(override) == override.replace(TOKEN, redact.MASK)
     assert redact.scrub_override("backend.model_kwargs.token=abc") == "backend.model_kwargs.token=<redacted>"
     assert redact.scrub_override("scenario.new_tokens=8") == "scenario.new_tokens=8"

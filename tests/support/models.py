@@ -8,33 +8,26 @@ import transformers
 
 from support import known_model
 
+# They suit bitsandbytes on every CPU, and two-way tensor parallelism.
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 256,
+    "max_position_embeddings": 128,
+}
+
 
 def save_llama(folder, **changes):
-    """Its sizes suit bitsandbytes on every CPU, and two-way tensor parallelism."""
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "vocab_size": 256,
-        "max_position_embeddings": 128,
-    }
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes)).save_pretrained(folder)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | changes)).save_pretrained(folder)
     return Path(folder)
 
 
 def save_bert(folder, model_class=transformers.BertForSequenceClassification, **changes):
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "vocab_size": 256,
-        "max_position_embeddings": 128,
-    }
     torch.manual_seed(0)
-    model_class(transformers.BertConfig(**sizes | changes)).save_pretrained(folder)
+    model_class(transformers.BertConfig(**SIZES | changes)).save_pretrained(folder)
     return Path(folder)
 
 

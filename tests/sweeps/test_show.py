@@ -41,6 +41,7 @@ def test_the_fastest_point_under_two_gib(bench, grid):
     ("flags", "dtypes"),
     [
         (["--sort", "forward.throughput"], ["float32", "bfloat16", "float16", "auto"]),
+        (["--sort", "forward.throughput.mean", "--limit", "1"], ["float32"]),
         (["--sort", "memory.peak", "--reverse"], ["float32", "bfloat16", "float16", "auto"]),
         (["--where", "latency>=11ms", "--where", "backend.torch_dtype!=bf16"], ["float16"]),
         (["--where", "status=crashed"], ["auto"]),
@@ -57,6 +58,8 @@ def test_sorting_and_filtering(bench, grid, flags, dtypes):
         (["--sort", "memory.peek"], "Did you mean memory.peak?"),
         (["--where", "batch_size=1"], "Did you mean scenario.input_shapes.batch_size?"),
         (["--where", "memory.peak<lots"], "memory.peak<2GiB"),
+        (["--where", "latency<5m"], "latency<=50ms"),
+        (["--where", "memory.peak<2s"], "memory.peak<2GiB"),
         (["--format", "xml"], "markdown"),
         (["/no/such/folder"], "does not exist"),
     ],
@@ -100,6 +103,20 @@ def test_damaged_and_newer_files_are_named_and_the_rest_show(bench, grid):
     run = bench("show", grid)
     assert run.code == 1 and "2 points" in run.out
     assert f"{torn} cannot be read: it is damaged" in run.err and "format version 99" in run.err
+
+
+def test_an_infinity_in_the_config_is_stored_as_strict_json(tmp_path):
+    result = save(tmp_path, [1.0], scenario={"forward_kwargs": {"limit": [0.0, float("inf")]}})
+    stored = json.loads(result.path.read_text(), parse_constant=pytest.fail)
+    assert stored["config"]["scenario"]["forward_kwargs"] == {"limit": [0.0, "Infinity"]}
+
+
+def test_a_spawned_worker_among_forked_ones_is_pointed_out(bench, tmp_path):
+    forked = records.trial(records.rank([1.0], memory={"memory.peak": [GIB]})) | {"start_method": "forkserver"}
+    records.save(tmp_path, [forked])
+    save(tmp_path, [1.0], launcher={"start_method": "forkserver"})
+    table = bench("show", tmp_path).out
+    assert "alone makes their peak higher" in table and "[spawned]" in table
 
 
 def test_users_text_stays_text(bench, tmp_path):

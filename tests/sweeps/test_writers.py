@@ -5,12 +5,15 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from submitit.core.utils import UncompletedJobError
 from support import records
 from support.commands import BENCH, QUICK
 
 from steadybench import store
+from steadybench.compose.cluster import Job
 from steadybench.compose.composer import Composer
 from steadybench.launchers.interpreter import devices_of
 from steadybench.runner import exclusive_device
@@ -64,6 +67,17 @@ def test_submitit_jobs_write_to_the_same_store(command, known, tmp_path):
     assert len(list(run.folder.rglob("*_submitted.pkl"))) == 2
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
     assert_one_at_a_time(journal)
+
+
+def test_a_job_that_is_warned_of_its_time_limit_says_so(tmp_path, monkeypatch):
+    def warned(self, order):
+        raise UncompletedJobError("Job not requeued because: timed-out too many times.")
+
+    monkeypatch.setattr(Job, "_measure", warned)
+    (tmp_path / "0.json").write_text("{}")
+    Job(tmp_path)(SimpleNamespace(point=0))
+    status, message = json.loads((tmp_path / "0.done").read_text())
+    assert status == "timeout" and "hydra.launcher.timeout_min" in message
 
 
 def test_slurm_gets_the_launchers_keys_and_a_lost_job_is_a_row(command, tmp_path):

@@ -33,9 +33,18 @@ def assemble(
     )
     if not measured:
         result.environment = environment.describe()
+        if getattr(experiment.launcher, "python", None):  # the worker's are not this process's
+            del result.environment["python"], result.environment["libraries"]
         return result
     first = measured[0]["ranks"][0]
     result.config["backend"] |= first["resolved"]
     result.effective = first["effective"] | {"start_method": measured[0]["start_method"]}
     result.environment = first["environment"]
+    wanted_fork = getattr(experiment.launcher, "start_method", None) == "forkserver"
+    if wanted_fork and any(trial["start_method"] == "spawn" for trial in measured):
+        message = (
+            "launcher.start_method=forkserver was asked for, but the server could not import the libraries or was "
+            "not safe to fork, so the worker was spawned. Set launcher.start_method=spawn to skip the attempt."
+        )
+        result.warnings.append({"code": "spawned", "message": message})
     return result

@@ -60,18 +60,16 @@ def sort_key(flat: Record, key: str) -> tuple[int, float, str]:
     """The best first: a rate sorts downward, all else upward. Rows without the key come last."""
     value = lookup(flat, key)
     if isinstance(value, int | float):
-        return 0, -value if key.endswith("throughput") else value, ""
+        return 0, -value if "throughput" in key.split(".") else value, ""
     return (2, 0, "") if value is None else (1, 0, str(value))
 
 
-def _number(text: str) -> float | None:
-    if time := re.fullmatch(r"([\d.e+-]+)\s*(us|µs|ms|s|min)?", text):
-        try:
-            return float(time[1]) * _SECONDS[time[2] or "s"]
-        except ValueError:
-            return None
+def _number(key: str, text: str) -> float | None:
+    """A size for a memory key; for any other, a number that may have a unit of time."""
+    time = re.fullmatch(r"(.+?)\s*(us|µs|ms|s|min)?", text)
+    assert time
     try:
-        return values.byte_count(text)
+        return values.byte_count(text) if "memory" in key else float(time[1]) * _SECONDS[time[2] or "s"]
     except ValueError:
         return None
 
@@ -85,7 +83,7 @@ class Condition:
     @classmethod
     def parse(cls, text: str) -> "Condition":
         match = re.fullmatch(r"\s*([\w.-]+)\s*(<=|>=|!=|==|=|<|>)\s*(.+?)\s*", text)
-        if not match or (match[2][0] in "<>" and _number(match[3]) is None):
+        if not match or (match[2][0] in "<>" and _number(match[1], match[3]) is None):
             raise ConfigError(
                 f"--where {text} cannot be read. Write a key, a sign and a value, in quotes: "
                 "'memory.peak<2GiB', 'latency<=50ms' or 'status=ok'."
@@ -94,7 +92,7 @@ class Condition:
 
     def holds(self, flat: Record) -> bool:
         """A figure that was not measured is neither under nor over any limit."""
-        value, number = lookup(flat, self.key), _number(self.wanted)
+        value, number = lookup(flat, self.key), _number(self.key, self.wanted)
         if isinstance(value, int | float) and not isinstance(value, bool) and number is not None:
             return _OPERATORS[self.sign](value, number)
         if self.sign[0] in "<>":

@@ -37,6 +37,7 @@ class Row:
     values: dict[str, float | None]
     latency: Metric
     warnings: list[Notice]
+    start_method: str | None
 
     @classmethod
     def of(cls, result: Result) -> Self:
@@ -54,6 +55,7 @@ class Row:
                 key: latency[key] for key in ("value", "p10", "p90", "interval", "trial_values") if key in latency
             },
             warnings=result.warnings,
+            start_method=result.effective.get("start_method"),
         )
 
     def setting(self, key: str) -> Any:

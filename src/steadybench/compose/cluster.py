@@ -9,6 +9,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from steadybench import redact, store
-from steadybench.analysis.assemble import assemble, timestamp
+from steadybench.analysis.assemble import assemble
 from steadybench.compose.grid import Grid
 from steadybench.config.experiment import Experiment
 from steadybench.errors import ConfigError, SteadybenchError
@@ -53,14 +54,24 @@ class Job:
     folder: Path
 
     def __call__(self, config: DictConfig) -> None:
-        order = json.loads((self.folder / f"{config.point}.json").read_text())
+        """Leaves word of how it ended, because Hydra would swallow an exception and end the job as if all were well."""
+        failure = None
+        try:
+            self._measure(json.loads((self.folder / f"{config.point}.json").read_text()))
+        except Exception as error:
+            if type(error).__name__ == "UncompletedJobError":  # submitit's warning that the time is nearly up
+                failure = "timeout", "The job reached its time limit. Raise hydra.launcher.timeout_min."
+            else:
+                failure = "error", redact.scrub(f"The job failed: {type(error).__name__}: {error}")
+        (self.folder / f"{config.point}.done").write_text(json.dumps(failure))
+
+    def _measure(self, order: dict[str, Any]) -> None:
         text = order["config"]
         for placeholder, secret in json.loads(os.environ.pop(_SECRETS, "{}")).items():
             text = text.replace(placeholder, json.dumps(secret)[1:-1])
         checked = plan([Point(Experiment.from_dict(json.loads(text)), order["command"])])
         with Launchers(many=checked.trials > 1) as launchers:
             Runner(checked, Observer(), launchers).run()
-        (self.folder / f"{config.point}.done").write_text(timestamp())
 
 
 class ClusterRunner:
@@ -162,17 +173,20 @@ class ClusterRunner:
             pause = min(1.0 if self._local else 10.0, pause * 1.5)
             for position in [position for position, job in jobs.items() if job.done()]:
                 job = jobs.pop(position)
-                if (self._folder / f"{position}.done").exists():
+                if failure := self._failure(position, job):
+                    self._fail(position, *failure)
+                else:
                     self._report(position)
-                    continue
-                state = str(job.state)
-                status = {"TIMEOUT": "timeout", "OUT_OF_MEMORY": "out_of_memory"}.get(state, "crashed")
-                self._fail(
-                    position,
-                    status,
-                    f"Job {job.job_id} ended as {state} without a result. See {job.paths.stderr}, and check "
-                    "hydra.launcher.timeout_min and hydra.launcher.mem_gb.",
-                )
+
+    def _failure(self, position: int, job: Any) -> tuple[str, str] | None:
+        with suppress(OSError, ValueError):
+            told = json.loads((self._folder / f"{position}.done").read_text())
+            return (told[0], told[1]) if told else None
+        state = str(job.state)
+        return {"TIMEOUT": "timeout", "OUT_OF_MEMORY": "out_of_memory"}.get(state, "crashed"), (
+            f"Job {job.job_id} ended as {state} without a result. See {job.paths.stderr}, and check "
+            "hydra.launcher.timeout_min and hydra.launcher.mem_gb."
+        )
 
     def _fail(self, position: int, status: str, message: str) -> None:
         point = self._plan.source[position]

@@ -132,7 +132,10 @@ class Composer:
 
     def _compose(self, choices: tuple[str, ...]) -> Composed:
         with explained(self._options), warnings.catch_warnings(action="ignore"):  # of a missing `_self_`
-            config = self.loader.load_configuration(self.primary, list(choices), RunMode.MULTIRUN)
+            try:
+                config = self.loader.load_configuration(self.primary, list(choices), RunMode.MULTIRUN)
+            except KeyError as error:
+                raise ConfigError(f"hydra.job.env_copy names {error}, which is not set. Set it or remove it.") from None
             config.hydra.job.config_name = self.name
             job: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]))
             return Composed(config, job)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, overload
 
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
@@ -48,8 +49,10 @@ class Grid(Sequence[Point]):
         self.notes = [f"note: {key} does not apply: {reason}." for key, reason in unused.items() if reason]
 
     def _expand(self, lines: Sequence[str]) -> list[list[str]]:
-        last = {(o.key_or_group, o.package, o.is_delete()): o for o in map(self.composer.parse, lines)}
-        sweeps = [override for override in last.values() if override.is_sweep_override()]
+        kept: list[Override] = []
+        for new in map(self.composer.parse, lines):
+            kept = [*(old for old in kept if not self._replaces(new, old)), new]
+        sweeps = [override for override in kept if override.is_sweep_override()]
         if hydra_key := next((override for override in sweeps if override.is_hydra_override()), None):
             raise ConfigError(f"{hydra_key.input_line}: Hydra's own settings cannot be swept. Give one value.")
         size = math.prod(overrides.sweep_size(override, MOST_POINTS) for override in sweeps)
@@ -64,8 +67,14 @@ class Grid(Sequence[Point]):
             [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
             if override.is_sweep_override()
             else [str(override.input_line)]
-            for override in last.values()
+            for override in kept
         ]
+
+    def _replaces(self, new: Override, old: Override) -> bool:
+        """A map is merged into what stands before it, so it replaces nothing and is never dropped."""
+        if any(not o.is_sweep_override() and isinstance(o.value(), dict) for o in (new, old)):
+            return False
+        return (new.key_or_group, new.package, new.is_delete()) == (old.key_or_group, old.package, old.is_delete())
 
     def __len__(self) -> int:
         return math.prod(map(len, self._axes))

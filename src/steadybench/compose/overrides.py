@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from steadybench import redact
+from steadybench.config.experiment import GROUPS
 from steadybench.errors import ConfigError
 
 _PLAIN = re.compile(r"[\w./@+:-]+", re.ASCII)
@@ -26,6 +27,8 @@ def written(value: Any) -> str:
     """A Python value in the override grammar."""
     if value is None or isinstance(value, bool | int | float):
         return json.dumps(value)
+    if isinstance(value, Mapping) and list(value) == [""]:  # a device map for the whole model; a key cannot be empty
+        return written(value[""])
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{written(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple | range):
@@ -78,6 +81,8 @@ def sweep_size(override: Override, limit: int) -> int:
 def apply(config: dict[str, Any], override: Override) -> None:
     """Like Hydra's own, except that a new key needs no `+`: the dataclasses refuse those that they do not know."""
     *parents, last = override.key_or_group.split(".")
+    if last == "name" and len(parents) == 1 and parents[0] in GROUPS:
+        raise ConfigError(f"{override.key_or_group} is only a label. To choose, use {parents[0]}={override.value()}.")
     node: Any = config
     for depth, part in enumerate(parents):
         if isinstance(node, list) and part.isdigit() and int(part) < len(node):

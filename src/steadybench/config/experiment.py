@@ -29,7 +29,7 @@ GROUPS: dict[str, type[Group]] = {
     "scenario": ScenarioConfig,
     "launcher": LauncherConfig,
 }
-# These repeat another key or change no measurement. A longer timeout or a new port must not turn a point into a new one.
+# These repeat another key or change no measurement. A longer timeout or a new port must not make a new point.
 _NOT_IDENTITY = re.compile(
     r"backend\.model|quantization\.target_dtype|launcher\.(timeout|local_addr|rdzv_(endpoint|id|timeout|configs\..*))"
 )

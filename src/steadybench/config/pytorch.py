@@ -111,9 +111,11 @@ class PyTorchConfig(ParallelOptions):
     def resolve(self) -> Iterator[Notice]:
         for argument in [name for name in _FROM_MODEL_KWARGS if name in self.model_kwargs]:
             key = argument.lstrip("_")
-            self._adopt(key, self.model_kwargs.pop(argument), f"model_kwargs.{argument}")
+            self._adopt(key, self.model_kwargs[argument], f"model_kwargs.{argument}")
+            del self.model_kwargs[argument]
         if "peft_type" in self.peft_config:
-            self._adopt("peft_type", self.peft_config.pop("peft_type"), "peft_config.peft_type")
+            self._adopt("peft_type", self.peft_config["peft_type"], "peft_config.peft_type")
+            del self.peft_config["peft_type"]
         if self.device_map is not None:
             self.device = placement.device_for(self.device_map, self.device)
         yield from super().resolve()

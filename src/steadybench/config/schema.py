@@ -132,6 +132,13 @@ class Group(Section):
         target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
         siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
         built = super(Group, target).from_dict({key: value for key, value in data.items() if key not in siblings})
+        if built.name != target.name and not built.name.startswith(f"{target.name}_"):
+            key, group = f"{cls.prefix}name", cls.prefix.rstrip(".")
+            raise ConfigError(
+                f"{key}={built.name} would only mislabel {group}={target.name}. To choose, use {group}={built.name} "
+                f"on the command line or under 'defaults'. A variant of your own may be named {target.name}_SOMETHING.",
+                key,
+            )
         built.foreign = {key: value for key, value in data.items() if key in siblings}
         return built
 

@@ -76,6 +76,10 @@ def footnotes(rows: list[Row]) -> Document:
     for notice, numbers in notices.values():
         example = f"In #{numbers[0]}: " if len(numbers) > 1 and notice["code"] != "not_applicable" else ""
         lines.append(notice_line({**notice, "message": example + notice["message"]}, _where(numbers)))
+    spawned = [number for number, row in enumerate(rows, 1) if row.start_method == "spawn"]
+    if spawned and any(row.start_method == "forkserver" and row.values.get("memory.peak") for row in rows):
+        text = "These were spawned and others forked, which alone makes their peak higher. Set launcher.start_method."
+        lines.append(Line(text, "cyan", f"note{_where(spawned)}"))
     return lines
 
 

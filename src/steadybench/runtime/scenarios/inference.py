@@ -126,6 +126,8 @@ class Inference:
             # What the imports made is never garbage. Scanning it would put pauses of 100 ms and more into calls.
             gc.freeze()
         else:
+            if self.backend.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(self.backend.device)
             with suppress(memory.Unavailable):
                 memory.reset_resident_peak()
         self.ranks.start_together()

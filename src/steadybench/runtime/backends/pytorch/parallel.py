@@ -1,6 +1,5 @@
 """Splitting the model over the ranks."""
 
-import copy
 import dataclasses
 import importlib
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from steadybench.errors import Unsupported
+from steadybench.runtime.backends.pytorch.outline import outline
 from steadybench.runtime.backends.pytorch.step import Step
 
 
@@ -24,9 +24,7 @@ class Splitting(Step):
 
     def outline(self) -> Any:
         """The whole model, without weights. Its sizes are remembered."""
-        model_class = self.backend.model_class
-        with torch.device("meta"):
-            model = model_class(copy.deepcopy(self.backend.source.config_for(model_class)))
+        model = outline(self.backend)
         self._whole = {name: weight.numel() for name, weight in model.named_parameters(remove_duplicate=False)}
         self._parameters = sum(weight.numel() for weight in model.parameters())
         return model
