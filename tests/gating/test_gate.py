@@ -96,8 +96,8 @@ def test_other_tokens_are_named_and_an_unavailable_metric_does_not_pass(gate):
 def test_a_sweep_gates_every_point_and_goes_on_after_a_failure(gate):
     outcome = gate("backend.seed=1", "-m", "model.overrides.fault=segfault,none", "--metric", "memory.weights")
     assert outcome.code == 1
-    assert [(f["point"], f["status"]) for f in outcome.verdict["failures"]] == [
-        ("model.overrides.fault=segfault", "crashed")
+    assert [(f["point"], f["side"], f["status"]) for f in outcome.verdict["failures"]] == [
+        ("model.overrides.fault=segfault", side, "crashed") for side in SIDES
     ]
     assert (outcome.found["memory.weights"]["point"], outcome.found["memory.weights"]["verdict"]) == (
         "model.overrides.fault=none",
