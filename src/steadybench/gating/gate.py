@@ -68,6 +68,8 @@ class Gate:
                 with exclusive_device(matchup.sides[CANDIDATE], observer.progress):
                     self._point(matchup, folder, launchers, observer)
         self.verdict.account_for(self._criteria)
+        failed = {(failure.side, failure.status) for failure in self.verdict.failures}
+        self.verdict.refused = not self.verdict.comparisons and failed == {(side, "unsupported") for side in SIDES}
 
     def _point(self, matchup: Matchup, folder: Path, launchers: Launchers, observer: Observer) -> None:
         limits, remark = self._limits, self.verdict.remarks_on(matchup.label)

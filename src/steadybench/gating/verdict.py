@@ -93,6 +93,7 @@ class Verdict:
     warnings: list[Remark] = field(default_factory=list)
     points: list[dict[str, Any]] = field(default_factory=list)  # where each point's data lies
     interrupted: bool = False
+    refused: bool = False  # by both workers of a gate, so that nothing was measured
 
     @property
     def verdict(self) -> str:
@@ -105,8 +106,7 @@ class Verdict:
     def exit_code(self) -> int:
         if self.interrupted:
             return EXIT_INTERRUPTED
-        refused = {failure.side for failure in self.failures if failure.status == "unsupported"}
-        if refused == set(SIDES) and not self.comparisons and {f.status for f in self.failures} == {"unsupported"}:
+        if self.refused:
             return EXIT_REFUSED
         if self.failures or self.verdict == "regression":
             return EXIT_FAILED
