@@ -53,5 +53,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.extras: .venv/.core
-	$(INSTALL) ".[dev,deepspeed,slurm,torchao]"
+	$(INSTALL) ".[dev,deepspeed,onnx,slurm,torchao]"
 	@touch $@

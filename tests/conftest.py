@@ -3,9 +3,11 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 
-# Before transformers is imported: keep the tests' remote code out of the user's own cache.
+# Before transformers is imported: keep the tests' remote code and exports out of the user's own caches.
 _MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = _MODULES.name
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["STEADYBENCH_CACHE"] = _CACHE.name
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -55,7 +57,7 @@ def shared_launcher():
 
 
 def _with_output(arguments, folder):
-    takes_none = arguments and arguments[0] in ("show", "compare")
+    takes_none = arguments and arguments[0] in ("show", "compare", "report")
     given = any(str(word).startswith("output_dir=") for word in arguments)
     return [*map(str, arguments), *([] if takes_none or given else [f"output_dir={folder}"])]
 

@@ -11,18 +11,21 @@ from pathlib import Path
 import pytest
 from support.commands import QUICK
 
+from steadybench.cli.main import COMMANDS
 from steadybench.render import reference
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "steadybench"
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
 LAYERS = [
-    *("version", "errors", "redact", "result", "stats", "config", "system", "channel", "session", "runtime", "worker"),
-    *("launchers", "files", "store", "analysis", "points", "resume", "runner", "gating", "render", "compose"),
-    *("execute", "api", "cli", "__init__", "__main__"),
+    *("version", "errors", "redact", "result", "stats", "files", "cache", "config", "system", "channel", "session"),
+    *("runtime", "worker", "launchers", "store", "analysis", "points", "resume", "runner", "sizing", "gating"),
+    *("render", "report", "compose", "execute", "tradeoff", "api", "cli", "__init__", "__main__"),
 ]
 ONLY_IN = {
-    "torch transformers numpy peft bitsandbytes deepspeed accelerate huggingface_hub": {"runtime"},
+    "torch transformers peft bitsandbytes deepspeed accelerate huggingface_hub": {"runtime"},
+    "onnx onnxruntime datasets sklearn scipy": {"runtime"},
+    "numpy": {"runtime", "analysis"},
     "hydra omegaconf submitit": {"compose"},
     "rich": {"render"},
 }
@@ -63,7 +66,7 @@ def test_the_commands_in_the_docs_are_accepted(bench, monkeypatch):
     text = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
     lines = re.findall(r"^(?:\$ )?bench (.*=.*)$", text.replace("\\\n", " "), re.M)
     commands = [shlex.split(line, comments=True) for line in lines]
-    runs = [words for words in commands if words[0] not in ("show", "gate", "compare") and "--cfg" not in words]
+    runs = [words for words in commands if words[0] not in COMMANDS.keys() - {"plan"} and "--cfg" not in words]
     assert len(runs) > 10
     for words in runs:
         run = bench("plan", *(word for word in words if word != "plan"))

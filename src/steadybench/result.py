@@ -59,6 +59,9 @@ class Rank(TypedDict):
     effective: dict[str, Any]
     environment: dict[str, Any]
     warnings: list[Notice]
+    work: NotRequired[dict[str, Any]]  # the operations and bytes of a call, and the machine's limits
+    quality: NotRequired[dict[str, Any]]  # scores, and what each example added to them
+    profile: NotRequired[dict[str, Any]]  # the costliest operators, and where the trace is
 
 
 class Trial(TypedDict):

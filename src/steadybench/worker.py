@@ -38,6 +38,11 @@ def surroundings(session: Session) -> dict[str, Any]:
     return environment.describe() | {"model_files": source.fingerprint()}
 
 
+def aside(session: Session, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Job: another worker's errand. Its warnings go back with its answer."""
+    return {"answer": locate(name)(session, **arguments), "warnings": session.warnings}
+
+
 def failure_from(error: BaseException) -> PointFailure:
     """An exception as the status and message of a point."""
     if isinstance(error, PointFailure):
@@ -95,11 +100,21 @@ class _Service:
     def _fail(self, failure: PointFailure) -> None:
         self._send({"failure": str(failure), "status": failure.status})
 
+    def _delegate(self, job: str, arguments: dict[str, Any]) -> Any:
+        self._send({"aside": {"name": job, "arguments": arguments}})
+        reply = self._channel.receive()
+        if "failure" in reply:
+            raise PointFailure(reply["failure"], reply["status"])
+        assert self.session
+        self.session.warnings.extend(reply["warnings"])
+        return reply["answer"]
+
     def _open(self) -> Session:
         experiment = Experiment.from_dict(self._opening["experiment"])
-        if size := getattr(experiment.launcher, "memory_limit", None):
+        size = getattr(experiment.launcher, "memory_limit", None)
+        if size and self._opening["measured"]:
             self._limit = MemoryLimit(size, self._fail)
-        return Session(experiment, self._report, self._fail)
+        return Session(experiment, self._report, self._fail, self._delegate)
 
     def answer(self, request: dict[str, Any]) -> None:
         try:

@@ -1,26 +1,13 @@
 """Raw samples → metrics. A metric is one entry of METRICS."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
 from steadybench import stats
+from steadybench.analysis import efficiency, quality
+from steadybench.analysis.definition import Definition, slowest_calls
 from steadybench.result import Call, Metric, Rank, Trial
-
-
-@dataclass(frozen=True)
-class Definition:
-    label: str
-    unit: str
-    samples: Callable[[list[Rank]], Sequence[float]]  # of one trial
-    method: str | None = None  # the only kind of call that has it
-    higher_is_better: bool = False
-
-
-def slowest_calls(ranks: list[Rank]) -> list[Call]:
-    """A call takes as long as its slowest rank."""
-    return [max(calls, key=lambda call: call["latency"]) for calls in zip(*(r["calls"] for r in ranks), strict=True)]
 
 
 def latencies(ranks: list[Rank]) -> list[float]:
@@ -75,6 +62,9 @@ METRICS: dict[str, Definition] = {
             _memory("memory.device_reserved", "GPU memory reserved"),
         ]
     ),
+    "energy.total": Definition("Energy", "J", lambda ranks: []),
+    **efficiency.METRICS,
+    **quality.METRICS,
 }
 
 
@@ -88,7 +78,7 @@ def _why_unavailable(name: str, ranks: list[Rank]) -> str | None:
     """For a metric with no samples. None if nobody asked for it."""
     reason = next((rank["unavailable"][name] for rank in ranks if name in rank["unavailable"]), None)
     calls = ranks[0]["calls"]
-    if reason or not calls or METRICS[name].method != "generate":
+    if reason or not calls or not name.startswith(("generate.", "decode.throughput")):
         return reason
     if calls[0].get("token_times"):
         return "one new token has no gap after it"

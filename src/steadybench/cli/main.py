@@ -12,10 +12,12 @@ from steadybench.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError
 
 # Each is a module of this package with `main(arguments) -> exit code`.
 COMMANDS = {
-    "plan": "check a run or a sweep and list its points; run nothing",
+    "plan": "check a run or a sweep, list its points and estimate their memory",
     "gate": "measure two variants against each other now, and give a verdict",
     "compare": "judge two sets of stored results",
+    "tradeoff": "a model and its quantized form side by side: quality, speed and size",
     "show": "print stored results, sorted and filtered",
+    "report": "write stored results as one HTML file",
 }
 
 

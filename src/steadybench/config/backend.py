@@ -40,6 +40,7 @@ class BackendConfig(Group):
     """The library that runs the model."""
 
     prefix: ClassVar[str] = "backend."
+    default_choice: ClassVar[str] = "pytorch"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
     distribution: ClassVar[str]  # the package whose version `version` is
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from steadybench import redact
+from steadybench.config import evaluation, llama, onnx, starcoder2, torchrun  # noqa: F401  (each registers its choices)
 from steadybench.config.backend import BackendConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
 from steadybench.config.model import ModelConfig, PretrainedConfig
@@ -18,7 +19,6 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
 from steadybench.config.schema import Group, Section, default_of, option
-from steadybench.config.torchrun import TorchrunConfig  # noqa: F401  (importing a choice registers it)
 from steadybench.errors import Unsupported
 from steadybench.result import Notice
 

@@ -60,6 +60,7 @@ def _numa_policy(arguments: dict[str, Any]) -> dict[str, Any]:
 @dataclass(kw_only=True)
 class LauncherConfig(Group):
     prefix: ClassVar[str] = "launcher."
+    default_choice: ClassVar[str] = "process"
     implementation: ClassVar[str]  # the dotted path of its launcher class
 
     @property

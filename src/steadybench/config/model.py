@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @dataclass(kw_only=True)
 class ModelConfig(Group):
     prefix: ClassVar[str] = "model."
+    default_choice: ClassVar[str] = "pretrained"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
 
 

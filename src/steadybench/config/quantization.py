@@ -15,6 +15,7 @@ _FLOATS = dtype("float32", "float16", "bfloat16")
 @dataclass(kw_only=True)
 class QuantizationConfig(Group):
     prefix: ClassVar[str] = "quantization."
+    default_choice: ClassVar[str] = "none"
 
 
 @dataclass(kw_only=True)

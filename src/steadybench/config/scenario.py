@@ -35,6 +35,7 @@ def _generate_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
 @dataclass(kw_only=True)
 class ScenarioConfig(Group):
     prefix: ClassVar[str] = "scenario."
+    default_choice: ClassVar[str] = "inference"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
 
     trials: int = option(1, "Fresh processes for each point. Two or more give an interval.", at_least(1))
@@ -66,6 +67,13 @@ class InferenceConfig(ScenarioConfig):
     duration: float = option(3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0))
     latency: bool = option(True, "Time the calls.")
     memory: bool = option(True, "Measure memory, in a pass of its own.")
+    efficiency: bool = option(
+        True, "Count a call's operations and bytes, and give them as shares of this machine's limits."
+    )
+    profile: bool = option(
+        False, "Profile one more call, apart from the timed ones: a trace and the costliest operators."
+    )
+    energy: bool = option(False, "Energy is not measured. True lists it as unavailable, with the reason.")
     forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
     generate_kwargs: dict[str, Any] = option(
         dict, "Passed to each generate call. Decoding is greedy unless they say otherwise.", _generate_kwargs

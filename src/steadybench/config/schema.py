@@ -107,6 +107,8 @@ class Section:
 class Group(Section):
     """One choice of a Hydra group. `_target_` names its class, so another package can add a choice."""
 
+    default_choice: ClassVar[str]
+
     _target_: str = ""
     name: str = option("", "The name of this choice.")
 
@@ -116,8 +118,9 @@ class Group(Section):
 
     @classmethod
     def choices(cls) -> list[type[Self]]:
-        """Every loaded choice of this group."""
+        """Every loaded choice of this group, the default one first."""
         found = [choice for child in cls.__subclasses__() for choice in child.choices()]
+        found.sort(key=lambda choice: choice.name != choice.default_choice)
         return [cls, *found] if cls.__dict__.get("_target_") else found
 
     @classmethod

@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +33,16 @@ class ProcessWorker(Worker):
     """Forked from `server` if one is given, else spawned. Raises ServerGone if the server cannot fork."""
 
     def __init__(
-        self, experiment: Experiment, log: Path, report: Report, interpreter: Interpreter, server: ForkServer | None
+        self,
+        experiment: Experiment,
+        log: Path,
+        report: Report,
+        interpreter: Interpreter,
+        server: ForkServer | None,
+        start_aside: Callable[[], "ProcessWorker"],
+        measured: bool,
     ) -> None:
+        self._start_aside = start_aside
         assert isinstance(experiment.launcher, ProcessConfig)
         self.config = experiment.launcher
         self.start_method = "forkserver" if server else "spawn"
@@ -62,8 +72,9 @@ class ProcessWorker(Worker):
                 os.close(descriptor)
         with suppress(EOFError, TimeoutError):  # the first `ask` meets the same end, and explains it
             self.pid = self._lifeline.receive(self.deadline)["pid"]
-            self.channel.send({"experiment": experiment.asked})
-        self.isolation = Isolation(experiment, self.pid) if self.config.device_isolation and self.pid else None
+            self.channel.send({"experiment": experiment.asked, "measured": measured})
+        isolated = measured and self.config.device_isolation
+        self.isolation = Isolation(experiment, self.pid) if isolated and self.pid else None
 
     def ask(self, job: str, **arguments: Any) -> list[Any]:
         self.request(job, **arguments)
@@ -99,9 +110,26 @@ class ProcessWorker(Worker):
         except EOFError:
             self.close(gently=True)
             raise self._death() from None
+        if "aside" in message:
+            self._run_aside(message["aside"])
+            return None
         if "failure" in message:
             raise PointFailure(message["failure"], message["status"])
         return [message["answer"]]
+
+    def _run_aside(self, errand: dict[str, Any]) -> None:
+        """The errand has a timeout of its own, so its time does not count against this worker's."""
+        started = time.monotonic()
+        try:
+            with self._start_aside() as other:
+                other.log.prefix = "[aside] "
+                reply = other.ask("steadybench.worker.aside", **errand)[0]
+        except PointFailure as failure:
+            reply = {"failure": str(failure), "status": failure.status}
+        if self.deadline:
+            self.deadline += time.monotonic() - started
+        with suppress(EOFError):  # the next step meets the same end, and explains it
+            self.channel.send(reply)
 
     def _death(self) -> PointFailure:
         code, step = self._exit_code, f"(last step: {self._phase})"
@@ -172,7 +200,8 @@ class ProcessLauncher(Launcher):
         self._servers: dict[Interpreter, ForkServer] = {}  # the least recently used first
         self._unsafe: set[Interpreter] = set()
 
-    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
+    def start(self, experiment: Experiment, log: Path, report: Report, measured: bool = True) -> ProcessWorker:
+        start_aside = partial(self.start, experiment, log, report, measured=False)
         config = experiment.launcher
         assert isinstance(config, ProcessConfig)
         interpreter = Interpreter.of(experiment)
@@ -181,11 +210,11 @@ class ProcessLauncher(Launcher):
             for _ in range(2):  # a server that has died is replaced
                 try:
                     server = self._server(interpreter, report).with_imports(_slow_imports(experiment))
-                    return ProcessWorker(experiment, log, report, interpreter, server)
+                    return ProcessWorker(experiment, log, report, interpreter, server, start_aside, measured)
                 except ServerGone:
                     self._retire(interpreter)
         report(Progress("importing libraries"))
-        return ProcessWorker(experiment, log, report, interpreter, None)
+        return ProcessWorker(experiment, log, report, interpreter, None, start_aside, measured)
 
     def _server(self, interpreter: Interpreter, report: Report) -> ForkServer:
         if interpreter in self._unsafe:

@@ -177,18 +177,13 @@ class TorchrunLauncher(Launcher):
         self._last: TorchrunWorker | None = None
 
     def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
-        def start_one() -> ProcessWorker:
-            worker = self.processes.start(experiment, log, report)
-            assert isinstance(worker, ProcessWorker)
-            return worker
-
         if experiment.launcher.spans_nodes and self._last and not self._last.closed:
             raise PointFailure(
                 "Two workers at once, as a gate needs, cannot span nodes. Run each side with bench, and judge the "
                 "results with bench compare.",
                 "unsupported",
             )
-        self._last = TorchrunWorker(experiment, start_one, report)
+        self._last = TorchrunWorker(experiment, lambda: self.processes.start(experiment, log, report), report)
         return self._last
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steadybench.analysis.metrics import definition
-from steadybench.render import units
+from steadybench.render import efficiency, quality, units
 from steadybench.render.document import Document, Line, Table
 from steadybench.result import Notice, Result
 
@@ -66,6 +66,8 @@ def _figures(result: Result) -> Document:
     third = f"95% interval, {len(result.trials)} trials" if several else "Most samples"
     table, missing = Table(["Metric", "Median", third, "Samples"], "lrrr"), []
     for name, metric in result.metrics.items():
+        if name.startswith(("efficiency.", "quality.")):
+            continue
         label = definition(name).label
         if metric["value"] is None:
             if not (name == "memory.device_peak" and result.effective["device"] == "cpu"):
@@ -90,7 +92,9 @@ def describe(result: Result) -> Document:
         Line(" · ".join(_work(result))),
         Line(" · ".join(_setup(result))),
         Line(),
+        *quality.describe(result),
         *_figures(result),
+        *efficiency.describe(result),
         *notices,
         Line(f"Result: {result.path}", "dim"),
     ]

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from steadybench.runtime.models.pretrained import Pretrained
@@ -42,6 +43,10 @@ class Backend(ABC):
     @abstractmethod
     def bind(self) -> Callable[..., Any]:
         """The workload's call with its inputs on the device. Keyword arguments replace the workload's."""
+
+    @abstractmethod
+    def predict(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """One untimed forward call on other inputs. Its float outputs by name, such as `logits`, in float32."""
 
     @abstractmethod
     def effective(self) -> dict[str, Any]:

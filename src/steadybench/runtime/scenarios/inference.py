@@ -17,8 +17,10 @@ from steadybench.runtime import memory, ranks
 from steadybench.runtime.backends.base import Backend, Workload
 from steadybench.runtime.clocks import clock_for
 from steadybench.runtime.devices import choose_device, set_threads
+from steadybench.runtime.efficiency.record import record_work
 from steadybench.runtime.measure import Loop
 from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.profile import record_profile
 from steadybench.runtime.scenarios.arguments import check_forward_kwargs
 from steadybench.runtime.scenarios.generation import TimedGeneration, generate_kwargs
 from steadybench.runtime.tasks.inputs import InputMaker
@@ -43,7 +45,13 @@ class Inference:
         self.start()
         if self.config.latency:
             self.measure()
-        return self.finish()
+        record = self.finish()
+        # These make calls of their own, so they come after everything that they could disturb.
+        if self.config.efficiency:
+            record_work(self, record)
+        if self.config.profile:
+            record_profile(self, record)
+        return record
 
     def start(self) -> None:
         """Leaves the model loaded and warm, with `loop` ready to time it."""
@@ -164,6 +172,10 @@ class Inference:
             self.session.report(Progress("measuring memory"))
             probe.samples["memory.weights"] = [self.backend.weight_bytes()]
             probe.run(self.call)
+        if self.config.energy:
+            probe.unavailable["energy.total"] = (
+                "steadybench does not measure energy: sampling a power meter would disturb the timed calls"
+            )
         workload = self.backend.workload
         timings = self.backend.timings()
         effective: dict[str, Any] = self.backend.effective() | {

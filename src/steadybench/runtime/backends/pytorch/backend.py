@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -28,6 +29,7 @@ from steadybench.runtime.backends.pytorch.quant_method import QuantMethod
 from steadybench.runtime.backends.pytorch.step import Step
 from steadybench.runtime.backends.pytorch.tf32 import Tf32
 from steadybench.runtime.models import census
+from steadybench.runtime.tasks.inputs import Inputs
 
 # The order in which options are applied.
 STEPS: tuple[type[Step], ...] = (
@@ -95,13 +97,24 @@ class PyTorchBackend(Backend):
         return census.devices(self.base) or [self.device]
 
     def bind(self) -> Callable[..., Any]:
+        function = self.model.generate if self.workload.method == "generate" else self.model
+        return self._bound(function, self.workload.inputs, self.workload.kwargs)
+
+    def predict(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        outputs = self._bound(self.model, inputs, {})()
+        return {
+            name: value.float().cpu().numpy()
+            for name, value in outputs.items()
+            if isinstance(value, torch.Tensor) and value.is_floating_point()
+        }
+
+    def _bound(self, function: Callable[..., Any], arrays: Inputs, kwargs: dict[str, Any]) -> Callable[..., Any]:
         device = self.devices()[0]
         inputs = {}
-        for name, array in self.workload.inputs.items():
+        for name, array in arrays.items():
             tensor = torch.from_numpy(array)
             inputs[name] = tensor.to(device, self.base.dtype if tensor.is_floating_point() else None)
-        function = self.model.generate if self.workload.method == "generate" else self.model
-        call: Callable[..., Any] = partial(function, **inputs | self.workload.kwargs)
+        call: Callable[..., Any] = partial(function, **inputs | kwargs)
         for step in self._steps:
             call = step.wrap(call)
         return call

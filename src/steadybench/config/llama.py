@@ -1,0 +1,1 @@
+"""Llama, from its shape."""

@@ -1,0 +1,1 @@
+"""The work in a call, and the limits of the machine."""
