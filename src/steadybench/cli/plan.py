@@ -52,6 +52,7 @@ def _describe(checked: Plan) -> Document:
 def main(arguments: list[str]) -> int:
     parser = Parser("bench plan", "Check a run or a sweep and list its points. Nothing runs, and nothing is written.")
     parser.add_config_arguments()
+    parser.add_argument("--no-estimates", action="store_true", help="only check and list: read no model's shape")
     options = parser.parse_intermixed_args(arguments)
     grid = Grid(composer_for(options), options.overrides, options.multirun)
     launcher_kind(grid)
