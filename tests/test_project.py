@@ -69,13 +69,13 @@ def test_the_commands_in_the_docs_are_accepted(bench, monkeypatch):
     runs = [words for words in commands if words[0] not in COMMANDS.keys() - {"plan"} and "--cfg" not in words]
     assert len(runs) > 10
     for words in runs:
-        run = bench("plan", *(word for word in words if word != "plan"))
+        run = bench("plan", "--no-estimates", *(word for word in words if word != "plan"))
         assert run.code == 0 or "is not installed" in run.err, (words, run.err)  # numactl need not be
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_is_accepted(bench, path):
-    run = bench("plan", f"--config-name={path}")
+    run = bench("plan", "--no-estimates", f"--config-name={path}")
     assert run.code == 0 and "unsupported" not in run.out, run.err
 
 

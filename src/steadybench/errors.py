@@ -55,3 +55,11 @@ def missing_package(needed_by: str, package: str, extra: str | None = None) -> U
     if extra:
         command += f' (or, in a checkout of steadybench: pip install ".[{extra}]")'
     return Unsupported(f"{needed_by} needs {package}, which is not installed. {command}")
+
+
+def timed_out(seconds: float | None, phase: str) -> PointFailure:
+    return PointFailure(
+        f"The worker passed launcher.timeout={seconds:g} seconds and was stopped (last step: {phase}). "
+        "Raise the timeout, or ask for less work.",
+        "timeout",
+    )

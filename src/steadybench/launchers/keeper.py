@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from steadybench import worker
 from steadybench.channel import Channel
-from steadybench.system import shared_memory
+from steadybench.system import processes, shared_memory
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -89,19 +89,10 @@ def _wait(pid: int, lifeline_fd: int) -> int | None:
             return None
 
 
-def _children() -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.parent.name))
-    return found
-
-
 def _kill_orphans() -> None:
     with suppress(ChildProcessError):
         while True:
             os.waitpid(-1, os.WNOHANG)  # raises once there is no child at all
-            for child in _children():
+            for child in [process.pid for process in processes.running() if process.parent == os.getpid()]:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)

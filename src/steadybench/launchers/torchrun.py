@@ -15,7 +15,8 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.torchrun import TorchrunConfig
 from steadybench.errors import PointFailure
 from steadybench.launchers.base import Launcher, Report, Worker
-from steadybench.launchers.process import ProcessLauncher, ProcessWorker
+from steadybench.launchers.process import ProcessLauncher
+from steadybench.launchers.process_worker import ProcessWorker
 from steadybench.session import Progress, Session
 
 _AGENT = "steadybench.launchers.agent"

@@ -12,20 +12,17 @@ import threading
 from collections.abc import Callable
 
 from steadybench.errors import PointFailure, Unsupported
-from steadybench.system import cgroup, cpu
+from steadybench.system import cpu
+from steadybench.system.processes import own_memory
 
 _FIRST_TIMED_PHASE = "first call"
 _WATCH_SECONDS = 0.05
 _RESERVED_BY_A_THREAD = 128 * 2**20  # its stack and its maths buffers, nearly all untouched
 
 
-def _status(name: str) -> int:
-    return 1024 * cgroup.counters(cgroup.read("/proc/self/status")).get(name, 0)
-
-
 class MemoryLimit:
     def __init__(self, limit: int, abandon: Callable[[PointFailure], None]) -> None:
-        if not _status("VmHWM"):
+        if not own_memory("VmHWM"):
             raise Unsupported("launcher.memory_limit needs Linux's record of a process's peak memory. Remove the key.")
         self._limit = limit
         self._phase = "starting"
@@ -41,7 +38,7 @@ class MemoryLimit:
         )
 
     def check(self) -> None:
-        if (peak := _status("VmHWM")) > self._limit:
+        if (peak := own_memory("VmHWM")) > self._limit:
             raise self._failure(f"reached {peak / 2**20:.0f} MiB of resident memory, past")
 
     def enter(self, phase: str) -> None:
@@ -73,7 +70,7 @@ class MemoryLimit:
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_initialized():
             return  # CUDA reserves address space on a scale of its own
-        cap = _status("VmData") + 2 * self._limit + _RESERVED_BY_A_THREAD * len(cpu.allowed_cores())
+        cap = own_memory("VmData") + 2 * self._limit + _RESERVED_BY_A_THREAD * len(cpu.allowed_cores())
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if cap < (sys.maxsize if soft == resource.RLIM_INFINITY else soft):
             resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))

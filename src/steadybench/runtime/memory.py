@@ -12,7 +12,7 @@ import torch
 
 from steadybench.runtime import glibc
 from steadybench.runtime.ranks import Ranks
-from steadybench.system import cgroup
+from steadybench.system.processes import own_memory
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
 _PROBE_BYTES = 8 * 2**20
@@ -24,10 +24,9 @@ class Unavailable(Exception):
 
 
 def _status(name: str) -> int:
-    kibibytes = cgroup.counters(cgroup.read("/proc/self/status")).get(name)
-    if kibibytes is None:
-        raise Unavailable("this system does not report a process's resident memory as Linux does")
-    return kibibytes * 1024
+    if size := own_memory(name):
+        return size
+    raise Unavailable("this system does not report a process's resident memory as Linux does")
 
 
 def resident_peak() -> int:
