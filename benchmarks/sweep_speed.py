@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import peer
 from common import BENCH, machine, ratio
 from support.models import save_llama
 
@@ -21,29 +22,11 @@ import steadybench
 HERE = Path(__file__).resolve().parent
 GRID = ["scenario.input_shapes.batch_size=1,2,4", "scenario.input_shapes.sequence_length=16,32"]
 CALLS = ["scenario.warmup_runs=2", "scenario.iterations=5", "scenario.duration=0"]
-PEER_CONFIG = """\
-defaults: [benchmark, {scenario: inference}, {launcher: process}, {backend: pytorch}, _self_]
-name: peer
-backend: {device: cpu, task: text-generation, library: transformers}
-scenario:
-  input_shapes: {batch_size: 1, sequence_length: 16}
-  generate_kwargs: {max_new_tokens: 8, min_new_tokens: 8}
-hydra: {job: {chdir: true}}  # without it, the peer measures the first point and skips the rest
-"""
-
-
-def peer_program(venv):
-    """It needs transformers below 5, so it has an environment of its own."""
-    if not (venv / "bin" / "optimum-benchmark").exists():
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        packages = ["torch==2.13.0", "optimum-benchmark==0.6.0", "transformers==4.57.6"]
-        subprocess.run([venv / "bin" / "pip", "install", "--quiet", *packages], check=True)
-    return venv.resolve() / "bin" / "optimum-benchmark"
 
 
 def timed(command, points_measured):
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "peer.yaml").write_text(PEER_CONFIG)
+        Path(scratch, "peer.yaml").write_text(peer.CONFIG)
         start = time.perf_counter()
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
         seconds = time.perf_counter() - start
@@ -65,7 +48,7 @@ def floor(model, memory):
     return timed([sys.executable, HERE / "sweep_floor.py", model, memory], lambda _, output: output.count("latencies"))
 
 
-def peer(program, model, memory):
+def theirs(program, model, memory):
     def measured(folder, output):
         shapes = set()
         for path in folder.rglob("benchmark.json"):
@@ -75,26 +58,26 @@ def peer(program, model, memory):
                 shapes.add(json.dumps(found["config"]["scenario"]["input_shapes"]))
         return len(shapes)
 
-    words = ["--config-dir=.", "--config-name=peer", f"backend.model={model}", f"scenario.memory={memory}"]
+    words = [*peer.ARGUMENTS, f"backend.model={model}", f"scenario.memory={memory}"]
     return timed([program, "-m", *words, *GRID, *CALLS], measured)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", type=Path, default=HERE.parent / "build" / "peer", help="its virtual environment")
+    peer.add_argument(parser)
     parser.add_argument("--rounds", type=int, default=2, help="before the peer's run, and again after it")
     options = parser.parse_args()
-    program = peer_program(options.peer)
+    program = peer.program(options.peer)
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
         model = save_llama(scratch, hidden_size=256, intermediate_size=688, num_hidden_layers=4, vocab_size=1000)
         for memory in ("true", "false"):
             pairs = [(ours(model, memory), floor(model, memory)) for _ in range(options.rounds)]
-            theirs = peer(program, model, memory)
+            other = theirs(program, model, memory)
             pairs += [(floor(model, memory), ours(model, memory))[::-1] for _ in range(options.rounds)]
             mine, least = map(median, zip(*pairs, strict=True))
-            print(f"memory={memory}: steadybench {mine:.1f} s, floor {least:.1f} s, optimum-benchmark {theirs:.1f} s")
-            print(f"  optimum-benchmark / steadybench = {theirs / mine:.1f}")
+            print(f"memory={memory}: steadybench {mine:.1f} s, floor {least:.1f} s, optimum-benchmark {other:.1f} s")
+            print(f"  optimum-benchmark / steadybench = {other / mine:.1f}")
             print(f"  steadybench / floor = {ratio([a / b for a, b in pairs], 2)}", flush=True)
 
 
