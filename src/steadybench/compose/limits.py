@@ -1,0 +1,87 @@
+"""How large a config may be. A few lines of aliases, `${…}` or `defaults` can stand for more than fits in memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra._internal import defaults_list
+from omegaconf.base import Container
+
+from steadybench.errors import ConfigError
+
+MOST_BYTES = 2**20  # of a file, of what its aliases expand to, and of what `${…}` expands to
+MOST_LEVELS = 32
+MOST_VALUES = 10_000  # in a file, keys included, with each alias counted as all that it stands for
+MOST_REFERENCES = 500  # `${…}` in a file, and those followed for one point
+MOST_CONFIGS = 200  # that one `defaults` list draws in, however indirectly
+
+
+@contextmanager
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self.refusal: ConfigError | None = None
+        self._references = self._characters = self._configs = 0
+        self._open: list[str] = []
+
+    def follow(self, original: Callable[..., Any], parent: Container, **options: Any) -> Any:
+        self._references += 1
+        if self._references > MOST_REFERENCES or self._characters > MOST_BYTES:
+            key = self.refusal.key if self.refusal else options["value"]._get_full_key(None)
+            self.refusal = ConfigError(
+                f"Filling in ${{…}} at {key} passes the limit of {MOST_REFERENCES} references or "
+                f"{MOST_BYTES >> 20} MiB of text for one point. Write the values out.",
+                key,
+            )
+            raise self.refusal
+        found = original(parent, **options)
+        self._characters += len(str(found))
+        return found
+
+    def include(self, original: Callable[..., Any], **options: Any) -> Any:
+        entry = options["root"].node
+        if entry.is_virtual() or not options["root"].node.get_name():
+            return original(**options)
+        if options["root"].parent is None or options["root"].parent.node.is_virtual():
+            self._configs = 0
+        self._configs += 1
+        name = entry.get_config_path()
+        if name in self._open:
+            circle = " → ".join([*self._open[self._open.index(name) :], name])
+            raise ConfigError(
+                f"The config {name} lists itself under 'defaults' ({circle}). Remove that entry, or give your file "
+                "a name of its own."
+            )
+        if self._configs > MOST_CONFIGS or len(self._open) >= MOST_LEVELS:
+            raise ConfigError(
+                f"At {name}, the 'defaults' lists pass the limit of {MOST_CONFIGS} configs or {MOST_LEVELS} levels. "
+                "List each config once."
+            )
+        self._open.append(name)
+        try:
+            return original(**options)
+        finally:
+            self._open.pop()
+
+
+@contextmanager
+def bounded() -> Iterator[None]:
+    """Counts the steps of Hydra and OmegaConf, which have no limits of their own and no hook for one."""
+    meter = _Meter()
+    with (
+        _wrapped(Container, "_resolve_interpolation_from_parse_tree", meter.follow),
+        _wrapped(defaults_list, "_create_defaults_tree_impl", meter.include),
+    ):
+        try:
+            yield
+        finally:
+            if meter.refusal:  # OmegaConf rewords an error, or swallows it
+                raise meter.refusal from None
