@@ -1,14 +1,76 @@
 """Where real examples come from."""
 
+import codecs
+import os
+import re
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from steadybench.config.schema import Section, option
+
+_SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+
+
+class Slice(NamedTuple):
+    """One term of a split such as `train[:200]+test[-10%:]`."""
+
+    split: str
+    start: str | None
+    stop: str | None
+
+    def of(self, rows: int) -> slice:
+        def edge(text: str | None) -> int | None:
+            if text is None:
+                return None
+            if not text.endswith("%"):
+                return int(text)
+            percent = int(text[:-1])
+            return max(0, round(percent * rows / 100) + (rows if percent < 0 else 0))
+
+        return slice(edge(self.start), edge(self.stop))
+
+
+def slices(split: str) -> list[Slice]:
+    matches = [_SLICE.fullmatch(term) for term in split.replace(" ", "").split("+")]
+    if not all(matches):
+        raise ValueError("Give a split such as validation, or a slice such as train[:200] or train[90%:].")
+    return [Slice(match[1], match[2], match[3]) for match in matches if match]
+
+
+def _split(value: str) -> str:
+    slices(value)
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except LookupError:
+        raise ValueError("Name a text encoding, such as utf-8, cp1252 or shift_jis.") from None
+    name = codecs.lookup(value).name
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def _delimiter(value: str) -> str:
+    value = "\t" if value.lower() in ("tab", "\\t") else value
+    if len(value) != 1 or value in '"\r\n':
+        raise ValueError("Give one character, or the word tab.")
+    return value
+
+
+def _label_map(given: dict[str, Any]) -> dict[str, Any]:
+    if not all(isinstance(label, int | str) for label in given.values()):
+        raise ValueError("Each label of the data goes to one label of the model: its name or its number.")
+    return given
+
+
+def local_path(value: str) -> str:
+    return os.path.expanduser(value).rstrip("/") or value
 
 
 @dataclass(kw_only=True)
 class DataKeys(Section):
-    """The columns that hold the model's input."""
+    """The columns that hold the model's input. Usual names, such as `text` or `tokens`, are found without them."""
 
     prefix: ClassVar[str] = "scenario.dataset.data_keys."
 
@@ -22,9 +84,24 @@ class DatasetConfig(Section):
 
     prefix: ClassVar[str] = "scenario.dataset."
 
-    path: str | None = option(None, "A hub name, a folder or one file.")
+    path: str | None = option(None, "A hub name, a folder or one file.", local_path)
     name: str | None = option(None, "The subset, for a data set that has several.")
-    eval_split: str | None = option(None, "The split to score. One file is `train`; `train[:200]` is a slice.")
-    calibration_split: str | None = option(None, "The split that static quantization is calibrated on.")
+    revision: str | None = option(None, "A branch, tag or commit on the hub.")
+    eval_split: str | None = option(
+        None,
+        "The split to score: the only one, else `validation`, else `test`. One file is `train`; `train[:200]` is a "
+        "slice.",
+        _split,
+    )
+    calibration_split: str | None = option(None, "The split that static quantization is calibrated on.", _split)
     data_keys: DataKeys = option(DataKeys, "The input columns; see below.")
-    ref_keys: list[str] | None = option(None, "The label columns.")
+    ref_keys: list[str] | None = option(None, "The label column, as a list of one. A usual name is found without it.")
+    label_map: dict[str, Any] = option(
+        dict, "From the data's labels to the model's, by name or number: `{neg: NEGATIVE, pos: 1}`.", _label_map
+    )
+    encoding: str | None = option(None, "Of a text file that is not UTF-8, UTF-16 or UTF-32.", _encoding)
+    delimiter: str | None = option(None, "Of a CSV file: a character, or `tab`. Found from the header.", _delimiter)
+
+    @classmethod
+    def read(cls, name: str, value: Any) -> Any:
+        return super().read(name, [value] if name == "ref_keys" and isinstance(value, str) else value)

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from steadybench.config.dataset import local_path
 from steadybench.config.schema import Group, not_applicable, option
 from steadybench.config.shapes import InputShapes
 from steadybench.config.values import at_least, coerce, one_of
 from steadybench.errors import ConfigError, Unsupported
 from steadybench.result import Notice
+
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
 
 NEW_TOKENS = 32
 _LENGTH_KEYS = ("max_new_tokens", "min_new_tokens")
@@ -30,6 +34,17 @@ def _generate_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise ConfigError(f"scenario.generate_kwargs.{key}={kwargs[key]} is not valid. {error}") from None
     return kwargs
+
+
+def refuse_random_weights(experiment: "Experiment", what: str) -> None:
+    initialised = getattr(experiment.model, "init_method", None)
+    if getattr(experiment.backend, "no_weights", False):
+        raise Unsupported(f"{what} needs trained weights, and backend.no_weights makes random ones. Remove one of them.")
+    if initialised is not None and not getattr(initialised, "path", None):
+        raise Unsupported(
+            f"{what} needs trained weights, and model={experiment.model.name} has random ones. "
+            "Set model.init_method.path, or name a checkpoint with backend.model."
+        )
 
 
 @dataclass(kw_only=True)
@@ -73,6 +88,12 @@ class InferenceConfig(ScenarioConfig):
     profile: bool = option(
         False, "Profile one more call, apart from the timed ones: a trace and the costliest operators."
     )
+    drift: bool = option(
+        False, "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md)."
+    )
+    drift_data: str | None = option(
+        None, "For `drift`: a text file with a passage on each line, or a folder of images. A built-in text.", local_path
+    )
     energy: bool = option(False, "Energy is not measured. True lists it as unavailable, with the reason.")
     forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
     generate_kwargs: dict[str, Any] = option(
@@ -96,3 +117,10 @@ class InferenceConfig(ScenarioConfig):
         if not self.latency:
             for key in self.changed("iterations", "duration"):
                 yield not_applicable(f"scenario.{key}", "scenario.latency is false")
+        if self.drift_data and not self.drift:
+            yield not_applicable("scenario.drift_data", "scenario.drift is false")
+
+    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        if self.drift:
+            refuse_random_weights(experiment, "scenario.drift")
+        yield from ()
