@@ -61,6 +61,7 @@ class Rank(TypedDict):
     warnings: list[Notice]
     work: NotRequired[dict[str, Any]]  # the operations and bytes of a call, and the machine's limits
     quality: NotRequired[dict[str, Any]]  # scores, and what each example added to them
+    turns: NotRequired[dict[str, Any]]  # of calls made in turns with another process: the pair, and a turn's calls
     profile: NotRequired[dict[str, Any]]  # the costliest operators, and where the trace is
 
 

@@ -51,6 +51,7 @@ class ProcessWorker(Worker):
         self._ended = False
         self._exit_code: int | None = None
         self.pid: int | None = None
+        self.aside_pid: int | None = None  # of the process that works for this one, while this one waits
         (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
         self.channel, self._lifeline = Channel(channel), Channel(lifeline)
         descriptors, output = [far_channel.detach(), far_lifeline.detach()], self.log.pipe()
@@ -114,10 +115,11 @@ class ProcessWorker(Worker):
         started = time.monotonic()
         try:
             with self._start_aside() as other:
-                other.log.prefix = "[aside] "
+                self.aside_pid, other.log.prefix = other.pid, "[aside] "
                 reply = other.ask("steadybench.worker.aside", **errand)[0]
         except PointFailure as failure:
             reply = {"failure": str(failure), "status": failure.status}
+        self.aside_pid = None
         if self.deadline:
             self.deadline += time.monotonic() - started
         with suppress(EOFError):  # the next step meets the same end, and explains it
