@@ -1,5 +1,6 @@
 """The keys that every backend has."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class BackendConfig(Group):
     default_choice: ClassVar[str] = "pytorch"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
     distribution: ClassVar[str]  # the package whose version `version` is
+    reads_onnx: ClassVar[bool] = False
 
     model: str | None = option(
         None, "A hub name or a folder. The short way to set `model.name_or_path`, and it wins over that key."
@@ -64,7 +66,13 @@ class BackendConfig(Group):
     )
     processor_kwargs: dict[str, Any] = option(dict, "Passed to the loader of the tokenizer or processor.")
 
+    @property
+    def model_is_onnx(self) -> bool:
+        return bool(self.model and self.model.lower().endswith(".onnx") and not os.path.isdir(self.model))
+
     def resolve(self) -> Iterator[Notice]:
+        if self.model_is_onnx and not self.reads_onnx:
+            raise Unsupported(f"backend={self.name} cannot run the ONNX file {self.model}. Add backend=onnxruntime.")
         for argument, key in _OWN_KEYS.items():
             if argument in self.model_kwargs:
                 raise Unsupported(f"backend.model_kwargs.{argument} is refused. Use {key} instead.")

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from steadybench.config.schema import Group, not_applicable, option
 from steadybench.config.values import at_least, dtype, one_of
 from steadybench.errors import Unsupported
 from steadybench.result import Notice
 
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
+
+_CHOICES = {"pytorch": "bnb_8bit, bnb_4bit or bnb_nf4", "onnxruntime": "onnx_dynamic or onnx_static"}
 _FLOATS = dtype("float32", "float16", "bfloat16")
 
 
@@ -16,6 +20,16 @@ _FLOATS = dtype("float32", "float16", "bfloat16")
 class QuantizationConfig(Group):
     prefix: ClassVar[str] = "quantization."
     default_choice: ClassVar[str] = "none"
+    backend: ClassVar[str | None] = None  # the one backend that can run it
+
+    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        chosen = type(experiment.backend).name
+        if self.backend not in (None, chosen) and chosen in _CHOICES:
+            raise Unsupported(
+                f"quantization={self.name} does not run on backend={chosen}. Use backend={self.backend}, or "
+                f"quantization={_CHOICES[chosen]}."
+            )
+        yield from ()
 
 
 @dataclass(kw_only=True)
@@ -29,6 +43,8 @@ class NoQuantization(QuantizationConfig):
 @dataclass(kw_only=True)
 class BnbConfig(QuantizationConfig):
     """bitsandbytes, on CUDA or the CPU. `bnb_8bit`, `bnb_4bit` and `bnb_nf4` are ready choices built on it."""
+
+    backend: ClassVar[str] = "pytorch"
 
     _target_: str = "steadybench.config.quantization.BnbConfig"
     name: str = "bnb"

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from steadybench.runtime.memory import MemoryPass
 from steadybench.runtime.models.pretrained import Pretrained
 from steadybench.runtime.tasks.inputs import Inputs
 from steadybench.runtime.tasks.registry import Task
@@ -66,6 +68,17 @@ class Backend(ABC):
     def watching(self) -> AbstractContextManager[Any]:
         """Held around the timed calls alone, to notice what would make their times untrue."""
         return nullcontext()
+
+    def measure_memory(self, probe: MemoryPass, call: Callable[[], Any]) -> None:
+        """Run the memory pass. A backend with an allocator of its own has to let the probe see through it."""
+        probe.run(call)
+
+    def own_profile(self, trace: Path) -> list[dict[str, Any]] | None:
+        """For a backend that PyTorch's profiler cannot see into: profile one call, and leave its trace at `trace`.
+
+        Each operator type gives its `name`, `calls` and `seconds`.
+        """
+        return None
 
     def timings(self) -> dict[str, float]:
         """One-off times of the backend's own, in seconds, by metric name."""

@@ -1,0 +1,179 @@
+"""ONNX Runtime's dynamic and static int8 quantization."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+from steadybench.config.dataset import DataKeys, DatasetConfig
+from steadybench.config.quantization import QuantizationConfig
+from steadybench.config.schema import Section, not_applicable, option
+from steadybench.config.values import at_least, one_of
+from steadybench.errors import Unsupported, suggest
+from steadybench.result import Notice
+
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
+
+PATTERNS = ("layernorm", "gelu", "residual", "gather", "softmax")
+DYNAMIC_OPERATORS = ("MatMul", "Gemm", "Conv", "Gather")
+OPERATORS = (
+    *DYNAMIC_OPERATORS,
+    *("Add", "Mul", "Softmax", "Sigmoid", "Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"),
+    *("Concat", "Reshape", "Transpose"),
+)
+PERCENTILE, MOVING_AVERAGE_CONSTANT = 99.999, 0.01
+_ONLY_FOR = {
+    "calibration_histogram_percentile": "percentile",
+    "calibration_moving_average": "minmax",
+    "calibration_moving_average_constant": "minmax",
+}
+
+
+def _operators(names: list[str]) -> list[str]:
+    if not names:
+        raise ValueError(f"Name at least one. {suggest('', OPERATORS)}")
+    return list(dict.fromkeys(map(one_of(*OPERATORS), names)))
+
+
+def _exclusions(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(name.lower() if name.lower() in PATTERNS else name for name in names))
+
+
+def _percentile(value: float) -> float:
+    if not 50 <= value <= 100:
+        raise ValueError("It is the percentage of values that stay inside the range: from 50 to 100, such as 99.999.")
+    return value
+
+
+def _weight(value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError("It must be above 0 and at most 1.")
+    return value
+
+
+@dataclass(kw_only=True)
+class Calibration(Section):
+    """How the range of each activation is found."""
+
+    prefix: ClassVar[str] = "quantization.calibration."
+
+    method: str = option("minmax", "`minmax`, `percentile` or `entropy`.", one_of("minmax", "percentile", "entropy"))
+    num_calibration_samples: int = option(100, "Examples from `dataset.calibration_split`.", at_least(1))
+    calibration_histogram_percentile: float | None = option(
+        None, "`percentile` only: the percentage of values that stay inside the range.", _percentile, implied=PERCENTILE
+    )
+    calibration_moving_average: bool | None = option(
+        None, "`minmax` only: take a moving average of the examples' extremes.", implied=False
+    )
+    calibration_moving_average_constant: float | None = option(
+        None, "`minmax` only: the weight of each new example in that average.", _weight, implied=MOVING_AVERAGE_CONSTANT
+    )
+
+    def resolve(self) -> Iterator[Notice]:
+        for key, method in _ONLY_FOR.items():
+            if getattr(self, key) and self.method != method:
+                raise Unsupported(
+                    f"{self.prefix}{key} is only for the method {method}, and the method is {self.method}. "
+                    f"Remove it, or set {self.prefix}method={method}."
+                )
+        if self.calibration_moving_average_constant and not self.calibration_moving_average:
+            yield not_applicable(
+                f"{self.prefix}calibration_moving_average_constant", "calibration_moving_average is not set"
+            )
+
+
+@dataclass(kw_only=True)
+class CalibrationKeys(DataKeys):
+    """The columns that hold the model's input."""
+
+    prefix: ClassVar[str] = "quantization.dataset.data_keys."
+
+
+@dataclass(kw_only=True)
+class CalibrationData(DatasetConfig):
+    """The examples to calibrate on. While `path` is unset, `scenario.dataset` gives the keys that are unset here."""
+
+    prefix: ClassVar[str] = "quantization.dataset."
+
+    data_keys: CalibrationKeys = option(CalibrationKeys, "The input columns; see below.")
+
+
+@dataclass(kw_only=True)
+class OnnxQuantization(QuantizationConfig):
+    backend: ClassVar[str] = "onnxruntime"
+
+    operators_to_quantize: list[str] = option(
+        lambda: ["Add", "MatMul"],
+        "ONNX operators: `MatMul` (which covers `Gemm`), `Conv`, `Gather`, and for static quantization `Add`, `Mul`, …",
+        _operators,
+    )
+    node_exclusion: list[str] = option(
+        lambda: list(PATTERNS),
+        "What stays in float32. These five name graph patterns; any other entry is a node's name, and is refused if "
+        "no node has it.",
+        _exclusions,
+    )
+    per_channel: bool = option(False, "A scale for each output channel of a weight, and not one for all of it.")
+    reduce_range: bool | None = option(
+        None, "Hold weights in 7 bits, so that sums cannot saturate. By default only on an x86 CPU without VNNI."
+    )
+
+
+@dataclass(kw_only=True)
+class OnnxDynamic(OnnxQuantization):
+    """int8 weights for `backend=onnxruntime`. The range of each activation is found anew in every call."""
+
+    _target_: str = "steadybench.config.onnx_quantization.OnnxDynamic"
+    name: str = "onnx_dynamic"
+
+    def resolve(self) -> Iterator[Notice]:
+        ignored = [name for name in self.operators_to_quantize if name not in DYNAMIC_OPERATORS]
+        listed = " and ".join(ignored)
+        if ignored == self.operators_to_quantize:
+            raise Unsupported(
+                f"Dynamic quantization cannot quantize {listed}, so nothing would be quantized. Add MatMul to "
+                "quantization.operators_to_quantize, or use quantization=onnx_static."
+            )
+        if ignored:
+            yield {
+                "code": "not_quantized",
+                "message": f"Dynamic quantization leaves {listed} in float32. Remove that from "
+                "quantization.operators_to_quantize, or use static quantization.",
+            }
+
+
+@dataclass(kw_only=True)
+class OnnxStatic(OnnxQuantization):
+    """int8 weights and activations for `backend=onnxruntime`. The ranges are calibrated once, on real examples."""
+
+    _target_: str = "steadybench.config.onnx_quantization.OnnxStatic"
+    name: str = "onnx_static"
+
+    calibration: Calibration = option(Calibration, "How the ranges are found; see below.")
+    dataset: CalibrationData = option(CalibrationData, "The examples to calibrate on; see below.")
+
+    def examples(self, experiment: "Experiment") -> DatasetConfig:
+        """The data set to calibrate on."""
+        shared: DatasetConfig | None = getattr(experiment.scenario, "dataset", None)
+        if self.dataset.path or not (shared and shared.path):
+            return self.dataset
+        return replace(shared, **{key: getattr(self.dataset, key) for key in self.dataset.changed()})
+
+    def resolve(self) -> Iterator[Notice]:
+        yield from self.calibration.resolve()
+
+    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        yield from super().resolve_with(experiment)
+        dataset = self.examples(experiment)
+        if not dataset.path:
+            raise Unsupported(
+                "quantization=onnx_static calibrates on real examples. Set quantization.dataset.path and "
+                "quantization.dataset.calibration_split, or use quantization=onnx_dynamic, which needs none."
+            )
+        if not dataset.calibration_split:
+            raise Unsupported(
+                f"quantization=onnx_static needs {dataset.prefix}calibration_split, the split to calibrate on. "
+                "One file is the split train, and a slice such as train[:100] works."
+            )
+        for key in self.dataset.changed("eval_split", "ref_keys"):
+            yield not_applicable(f"quantization.dataset.{key}", "calibration scores nothing")
