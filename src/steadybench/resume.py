@@ -12,6 +12,8 @@ from steadybench.launchers.base import Launchers, Report
 from steadybench.store import PointFolder
 from steadybench.system import environment
 
+_BACKEND_KEYS = ("name", "model_kwargs", "device", "device_ids", "no_weights", "onnx_file")  # they decide what is seen
+
 
 class Resume:
     def __init__(self, launchers: Launchers, report: Report, tell: Callable[[str], None]) -> None:
@@ -49,11 +51,8 @@ class Resume:
 
     def _now(self, experiment: Experiment, folder: PointFolder) -> dict[str, Any] | None:
         """Asked of a worker, since `launcher.python` and the rest decide what it sees, and once for all like points."""
-        backend, model = experiment.backend, experiment.model
-        source = [model.name, getattr(model, "name_or_path", None), getattr(model, "revision", None)]
-        key = json.dumps(
-            [asdict(experiment.launcher), source, backend.model_kwargs, backend.device, backend.device_ids]
-        )
+        backend = [getattr(experiment.backend, name, None) for name in _BACKEND_KEYS]
+        key = json.dumps([asdict(experiment.launcher), asdict(experiment.model), backend])
         if key not in self._surroundings:
             try:
                 with self._launchers.start(experiment, folder.log, self._report) as worker:

@@ -21,7 +21,7 @@ from steadybench.session import Progress, Session
 from steadybench.system import environment
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED", re.I
+    r"out of memory|(can(no|')t|failed to) allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED", re.I
 )
 
 
