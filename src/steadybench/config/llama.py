@@ -1,1 +1,70 @@
 """Llama, from its shape."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from steadybench.config import rope
+from steadybench.config.architecture import ArchitectureConfig, flag, size, token
+from steadybench.config.schema import option
+from steadybench.config.values import positive
+from steadybench.errors import Unsupported
+from steadybench.result import Notice
+
+
+@dataclass(kw_only=True)
+class LlamaConfig(ArchitectureConfig):
+    """A Llama built from its shape, with nothing to download. The defaults are the 7B model's."""
+
+    implementation: ClassVar[str] = "steadybench.runtime.models.architectures.Llama"
+
+    _target_: str = "steadybench.config.llama.LlamaConfig"
+    name: str = "llama"
+
+    hidden_size: int = size(4096, "The width of the model.")
+    intermediate_size: int = size(11008, "The width of each MLP.")
+    num_hidden_layers: int = size(32, "The number of layers.")
+    num_attention_heads: int = size(32, "Query heads. They must divide `hidden_size` into heads of an even size.")
+    num_key_value_heads: int | None = size(None, "They must divide the query heads. As many as those by default.")
+    vocab_size: int = size(32000, "The number of tokens.")
+    max_position_embeddings: int = size(2048, "The longest sequence.")
+    hidden_act: str = option("silu", "The MLP's activation, by its name in transformers.")
+    rms_norm_eps: float = option(1e-6, "Added to the variance in each norm.", positive)
+    rope_theta: float = option(10000.0, "The base of the rotary embeddings.", positive)
+    rope_scaling: dict[str, Any] | None = option(
+        None, "A `rope_type` (`linear`, `dynamic`, `yarn`, `longrope` or `llama3`) and its keys.", rope.rope_scaling
+    )
+    rope_interleaved: bool = option(False, "Rotate each head's neighbouring numbers, and not its two halves.")
+    attention_bias: bool = option(False, "Give the four attention projections a bias.")
+    tie_word_embeddings: bool = option(False, "The output head shares the embedding's weights.")
+    use_cache: bool = option(True, "`false` makes generate read the whole sequence again for each token.")
+    pretraining_tp: int = size(1, "Only 1: transformers no longer slices its layers as they were in training.")
+    bos_token_id: int | None = token(1, "Random prompts hold none of these three tokens.")
+    eos_token_id: int | list[int] | None = token(2, "One token or a list. It never cuts a generation short.")
+    pad_token_id: int | None = token(None, "What padded rows are filled with.")
+    is_llama_config: bool = flag("llama")
+
+    @property
+    def own_attention(self) -> list[str]:
+        return super().own_attention + self.changed("rope_interleaved")
+
+    def resolve(self) -> Iterator[Notice]:
+        yield from super().resolve()
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.check_heads("num_key_value_heads", self.num_key_value_heads)
+        if self.changed("pretraining_tp"):
+            raise Unsupported(
+                f"model.pretraining_tp={self.pretraining_tp} cannot be honoured: transformers no longer slices its "
+                "layers as they were in training. Set it to 1; backend.tp_plan splits a model over ranks."
+            )
+        if (self.pad_token_id or 0) >= self.vocab_size:
+            raise Unsupported(
+                f"model.pad_token_id={self.pad_token_id} is outside model.vocab_size={self.vocab_size}. "
+                "Lower it, or set it to null."
+            )
+        for key, factors in (self.rope_scaling or {}).items():
+            if isinstance(factors, list) and len(factors) != self.head_size // 2:
+                raise Unsupported(
+                    f"model.rope_scaling.{key} has {len(factors)} numbers. Give {self.head_size // 2}, "
+                    "one for each pair in a head."
+                )

@@ -1,9 +1,9 @@
 """Which model is measured."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from steadybench.config.schema import Group, option
 from steadybench.errors import Unsupported
@@ -18,6 +18,39 @@ class ModelConfig(Group):
     prefix: ClassVar[str] = "model."
     default_choice: ClassVar[str] = "pretrained"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Self:
+        if not isinstance(data, Mapping):
+            return super().from_dict(data)
+        data = cls._chosen_by_flag(dict(data))
+        built = super().from_dict(cls._locate(str(data.get("_target_") or PretrainedConfig._target_)).own_keys(data))
+        built.given = data
+        return built
+
+    @classmethod
+    def _chosen_by_flag(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """A block from nanotron says which architecture it is, so its file need not choose one."""
+        unchosen = PretrainedConfig.defaults()
+        if data.get("_target_", unchosen["_target_"]) == unchosen["_target_"]:
+            for choice in cls.choices():
+                if data.get(f"is_{choice.name}_config"):
+                    kept = {key: value for key, value in data.items() if (key, value) not in unchosen.items()}
+                    return kept | {"_target_": choice._target_}
+        return data
+
+    @classmethod
+    def own_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """What was given, under the names of this choice's fields."""
+        return data
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.given: dict[str, Any] = {}  # before `own_keys`
+
+    def random_because(self, experiment: "Experiment") -> str | None:
+        """The setting that makes the weights random, and so the outputs meaningless; None if they are trained."""
+        return "backend.no_weights=true" if getattr(experiment.backend, "no_weights", False) else None
 
 
 @dataclass(kw_only=True)
@@ -39,8 +72,10 @@ class PretrainedConfig(ModelConfig):
         backend = experiment.backend
         chosen = backend.model or self.name_or_path
         if not chosen:
+            self.refuse_foreign_keys()
             raise Unsupported(
-                "No model is set. Give backend.model=NAME_OR_FOLDER, or try: bench --config-name=llama_bnb"
+                "No model is set. Give backend.model=NAME_OR_FOLDER or a shape such as model=llama_tiny, "
+                "or try: bench --config-name=llama_bnb"
             )
         chosen = os.path.expanduser(chosen)
         backend.model = self.name_or_path = chosen.rstrip("/") or chosen

@@ -57,6 +57,9 @@ class PyTorchConfig(ParallelOptions):
     _target_: str = "steadybench.config.pytorch.PyTorchConfig"
     name: str = "pytorch"
 
+    no_weights: bool = option(
+        False, "Build the model from its config with random weights. No weights are downloaded or read."
+    )
     torch_dtype: str | None = option(
         None,
         "`float32`, `float16`, `bfloat16` or `auto`. The library's default is `auto`: the checkpoint's dtype.",
@@ -116,6 +119,8 @@ class PyTorchConfig(ParallelOptions):
         if "peft_type" in self.peft_config:
             self._adopt("peft_type", self.peft_config["peft_type"], "peft_config.peft_type")
             del self.peft_config["peft_type"]
+        if self.no_weights and "gguf_file" in self.model_kwargs:
+            raise Unsupported("backend.no_weights reads no weights, and model_kwargs.gguf_file names some. Keep one.")
         if self.device_map is not None:
             self.device = placement.device_for(self.device_map, self.device)
         yield from super().resolve()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -87,16 +87,24 @@ def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
             yield from _tensors(part, depth + 1)
 
 
-def weight_bytes(model: nn.Module) -> int:
-    """Parameters, buffers and quantization state. Memory that two tensors share counts once."""
-    spans: set[tuple[str, int, int]] = set()
+def held_tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    """Parameters, buffers and quantization state, where they hold memory."""
     for module in model.modules():
         for value in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
-            for tensor in _tensors(value):
-                if tensor.device.type != "meta" and tensor.numel():
-                    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-                    start = tensor.data_ptr()
-                    spans.add((str(tensor.device), start, start + (last + 1) * tensor.element_size()))
+            yield from (tensor for tensor in _tensors(value) if tensor.device.type != "meta" and tensor.numel())
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return distinct_bytes(held_tensors(model))
+
+
+def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Memory that two tensors share counts once."""
+    spans: set[tuple[str, int, int]] = set()
+    for tensor in tensors:
+        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        start = tensor.data_ptr()
+        spans.add((str(tensor.device), start, start + (last + 1) * tensor.element_size()))
     total, device, reached = 0, "", 0
     for where, start, end in sorted(spans):
         if where != device:

@@ -101,7 +101,6 @@ class Checkpoint(Repository):
     def fetch_weights(self, variant: str | None, use_safetensors: bool | None) -> None:
         tag = f".{variant}" if variant else ""
         formats = {True: [("model", "safetensors")], False: [("pytorch_model", "bin")]}
-        self.file("generation_config.json")
         for stem, suffix in formats[True] + formats[False] if use_safetensors is None else formats[use_safetensors]:
             if self.file(f"{stem}{tag}.{suffix}"):
                 return
@@ -115,16 +114,18 @@ class Checkpoint(Repository):
 
     def fingerprint(self) -> str:
         """Changes when the model's files do: the commit, or a digest of a folder's files."""
-        if not self.is_local:
-            return str(self.revision)
-        digest = hashlib.sha256()
-        for path in sorted(self.folder.iterdir()):
-            if path.is_file() and path.suffix in (*_MODEL_SUFFIXES, ".json"):
-                stat = path.stat()
-                # Reading gigabytes of weights would take longer than many a point.
-                content = path.read_bytes() if stat.st_size <= _HASHED_WHOLE else str(stat.st_mtime_ns).encode()
-                digest.update(os.fsencode(f"{path.name}\0{stat.st_size}\0") + content)
-        return digest.hexdigest()[:40]
+        return folder_digest(self.folder) if self.is_local else str(self.revision)
+
+
+def folder_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and path.suffix in (*_MODEL_SUFFIXES, ".json"):
+            stat = path.stat()
+            # Reading gigabytes of weights would take longer than many a point.
+            content = path.read_bytes() if stat.st_size <= _HASHED_WHOLE else str(stat.st_mtime_ns).encode()
+            digest.update(os.fsencode(f"{path.name}\0{stat.st_size}\0") + content)
+    return digest.hexdigest()[:40]
 
 
 def _progress_bar(session: Session, filename: str) -> Any:

@@ -1,9 +1,9 @@
 """A model from a checkpoint."""
 
-import json
+import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,39 +15,36 @@ from steadybench.config.model import PretrainedConfig
 from steadybench.errors import PointFailure, Unsupported, missing_package
 from steadybench.runtime.models.hub import HUB_KEYS, Checkpoint
 from steadybench.runtime.models.overrides import override
+from steadybench.runtime.models.random_weights import random_state
+from steadybench.runtime.models.saved import SavedTensors, read_json
+from steadybench.runtime.models.source import CODE_KEYS, Source
 from steadybench.session import Session
 
-_CODE_KEYS = ("trust_remote_code", "code_revision", "revision")
 # Published checkpoints leave these out: one serves training alone, and no decoder reads its encoder's pooler.
 _UNREAD = re.compile(r"masked_spec_embed$|^encoder\.pooler\.")
 
 
-class Pretrained:
-    """Reads the config at once, and the weights only in `instantiate`."""
+class Pretrained(Source):
+    checkpoint: Checkpoint
 
     def __init__(self, session: Session) -> None:
-        self._session = session
+        super().__init__(session)
         spec = session.experiment.model
         assert isinstance(spec, PretrainedConfig) and spec.name_or_path
         self._overrides = spec.overrides
-        self._kwargs = session.experiment.backend.model_kwargs
         self.name = spec.name_or_path
         self.checkpoint = Checkpoint(session, self.name, spec.revision, self._kwargs)
-        self._loader_kwargs: dict[str, Any] = {}
 
     def fingerprint(self) -> str:
         return self.checkpoint.fingerprint()
 
     @property
     def source_kwargs(self) -> dict[str, Any]:
-        """What a transformers loader needs to reach the same files. Remote code runs only when asked for."""
-        code = {key: self._kwargs[key] for key in _CODE_KEYS if key in self._kwargs}
-        pinned = {} if self.checkpoint.is_local else {"revision": self.checkpoint.revision}
-        return {"trust_remote_code": False, **self.checkpoint.hub_kwargs, **code, **pinned}
+        return super().source_kwargs | ({} if self.checkpoint.is_local else {"revision": self.checkpoint.revision})
 
     @cached_property
     def config(self) -> Any:
-        extra = {key: value for key, value in self._kwargs.items() if key not in (*HUB_KEYS, *_CODE_KEYS)}
+        extra = {key: value for key, value in self._kwargs.items() if key not in (*HUB_KEYS, *CODE_KEYS)}
         saved = self._json("config.json")
         try:
             with self._naming_missing_packages():
@@ -70,6 +67,9 @@ class Pretrained:
         rope = self._loader_kwargs.keys() & (getattr(config, "rope_parameters", None) or {}).keys()
         override(config, {key: self._loader_kwargs.pop(key) for key in rope}, "backend.model_kwargs.")
         override(config, self._overrides, "model.overrides.")
+        if self.random_weights and config.dtype is None and self.checkpoint.is_local:
+            with suppress(PointFailure):  # the weights need not be there, or whole
+                config.dtype = SavedTensors(self.checkpoint.folder).dtype
         return config
 
     @cached_property
@@ -77,11 +77,7 @@ class Pretrained:
         return self._json("generation_config.json")
 
     def _json(self, filename: str) -> dict[str, Any]:
-        path = self.checkpoint.file(filename)
-        try:
-            return dict(json.loads(path.read_bytes())) if path else {}
-        except (ValueError, TypeError) as error:
-            raise PointFailure(f"{path} is not valid JSON ({error}). Mend it, or fetch the model again.") from error
+        return read_json(self.checkpoint.file(filename))
 
     @contextmanager
     def _naming_missing_packages(self) -> Iterator[None]:
@@ -94,45 +90,51 @@ class Pretrained:
             raise missing_package(f"The model {self.name}", (named[1] or named[2]).lower()) from error
 
     def remote_class(self, auto_name: str) -> str | None:
-        """Where the checkpoint's own code has a class for `auto_name`, if that code is trusted."""
         classes = getattr(self.config, "auto_map", None) or {}
         return classes.get(auto_name) if self._kwargs.get("trust_remote_code") else None
 
     def model_class(self, auto_name: str) -> Any:
-        """The class that transformers' `auto_name` would pick, imported now; None if it has none for this model."""
         with self._naming_missing_packages():
             if remote := self.remote_class(auto_name):
                 return get_class_from_dynamic_module(remote, self.name, **self.source_kwargs)
-            found = getattr(transformers, auto_name)._model_mapping.get(type(self.config), None)
-        if isinstance(found, tuple):
-            return next((cls for cls in found if cls.__name__ in (self.config.architectures or ())), found[0])
-        return found
+            return super().model_class(auto_name)
 
     def fetch(self) -> None:
-        self.checkpoint.fetch_weights(self._kwargs.get("variant"), self._kwargs.get("use_safetensors"))
-
-    def config_for(self, model_class: Any) -> Any:
-        """A text-only head on a multimodal checkpoint takes the text part of its config."""
-        text = getattr(self.config, "text_config", None)
-        return text if text is not None and model_class.config_class is type(text) else self.config
+        self.checkpoint.file("generation_config.json")
+        if not self.random_weights:
+            self.checkpoint.fetch_weights(self._kwargs.get("variant"), self._kwargs.get("use_safetensors"))
+            return
+        for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
+            self._session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
+        with self._naming_missing_packages():
+            return (self._with_random_weights if self.random_weights else self._with_own_weights)(model_class, kwargs)
+
+    def _with_random_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
+        config, dtype = copy.deepcopy(self.config_for(model_class)), self._dtype(loader)
+        if stored := vars(config).pop("quantization_config", None):
+            loader["quantization_config"] = self._quantized_afresh(stored)
+        if saved := self.generation_settings:
+            generation = transformers.GenerationConfig.from_dict(dict(saved))
+        else:  # an older checkpoint has these settings in its config.json
+            generation = transformers.GenerationConfig.from_model_config(self._json("config.json"))
+        state = random_state(self._session, model_class, config, dtype)
+        arguments = loader | {"config": config, "dtype": dtype, "generation_config": generation}
+        return self._load(model_class, state_dict=state, **arguments)[0]
+
+    def _quantized_afresh(self, stored: dict[str, Any]) -> Any:
+        method = stored.get("quant_method", "bitsandbytes")
+        if method != "bitsandbytes":
+            raise Unsupported(
+                f"The model {self.name} is stored quantized with {method}, and backend.no_weights cannot make such "
+                "weights. Remove that key, or name the unquantized model and choose a quantization for it."
+            )
+        return transformers.BitsAndBytesConfig.from_dict(stored)
+
+    def _with_own_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
         try:
-            with self._naming_missing_packages():
-                model, report = model_class.from_pretrained(
-                    self.checkpoint.folder,
-                    config=self.config_for(model_class),
-                    output_loading_info=True,
-                    **{**self._loader_kwargs, **kwargs},
-                )
-        except TypeError as error:
-            unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-            if unknown and unknown[1] in self._loader_kwargs:
-                raise Unsupported(
-                    f"backend.model_kwargs.{unknown[1]} is known neither to the loader nor to this model's config. "
-                    "Correct it or remove it."
-                ) from error
-            raise
+            model, report = self._load(model_class, self.checkpoint.folder, **loader)
         except SafetensorError as error:
             raise PointFailure(
                 f"A weights file in {self.checkpoint.folder} is damaged or incomplete ({error}). Fetch it again."

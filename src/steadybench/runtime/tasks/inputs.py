@@ -10,7 +10,7 @@ from steadybench.config.schema import locate
 from steadybench.config.shapes import InputShapes
 from steadybench.config.tasks import Task
 from steadybench.errors import Unsupported
-from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.models.source import Source
 from steadybench.runtime.tasks.padding import row_lengths
 from steadybench.runtime.tasks.processors import Processors
 from steadybench.session import Session
@@ -31,7 +31,7 @@ class InputMaker:
     config: Any  # of the class that will run
     model_class: Any
 
-    def __init__(self, session: Session, source: Pretrained, asked: InputShapes, new_tokens: int) -> None:
+    def __init__(self, session: Session, source: Source, asked: InputShapes, new_tokens: int) -> None:
         self.session = session
         self.source = source
         self.new_tokens = new_tokens

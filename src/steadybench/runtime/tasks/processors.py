@@ -9,7 +9,7 @@ import transformers
 
 from steadybench.errors import PointFailure, Unsupported
 from steadybench.runtime.models.hub import HUB_KEYS, Repository
-from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.models.source import Source
 from steadybench.session import Session
 
 _TOKENIZER_FILES = (
@@ -21,7 +21,7 @@ _LOADER_KEYS = (*HUB_KEYS, "revision", "code_revision", "trust_remote_code")
 
 
 class Processors:
-    def __init__(self, session: Session, source: Pretrained) -> None:
+    def __init__(self, session: Session, source: Source) -> None:
         self._session = session
         self._source = source
         self._named = session.experiment.backend.processor
@@ -39,12 +39,14 @@ class Processors:
 
     @cached_property
     def _files(self) -> Repository:
-        if not self._named and not self._kwargs.keys() & _LOADER_KEYS:
+        if self._source.checkpoint and not self._named and not self._kwargs.keys() & _LOADER_KEYS:
             return self._source.checkpoint
         name = self._named or self._source.name
         return Repository(self._session, name, self._loader.get("revision"), self._loader, "processor")
 
     def _has(self, filenames: Iterable[str]) -> bool:
+        if not (self._named or self._source.checkpoint):  # a model built from its shape has no files
+            return False
         found = any(map(self._files.file, filenames))
         if found:
             self.used_name = self._named or self._source.name

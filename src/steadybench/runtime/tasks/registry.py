@@ -4,12 +4,12 @@ import transformers
 
 from steadybench.config.tasks import TASKS, Task
 from steadybench.errors import Unsupported
-from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.models.source import Source
 
 __all__ = ["Task", "choose_task"]
 
 
-def choose_task(source: Pretrained, asked: str | None) -> Task:
+def choose_task(source: Source, asked: str | None) -> Task:
     config = source.config
     fitting = {task: names for task in TASKS if (names := _class_names(source, task))}
     if asked:
@@ -33,7 +33,7 @@ def choose_task(source: Pretrained, asked: str | None) -> Task:
     raise Unsupported(f"{problem} Set backend.task to one that fits: {listed}.")
 
 
-def _class_names(source: Pretrained, task: Task) -> tuple[str, ...]:
+def _class_names(source: Source, task: Task) -> tuple[str, ...]:
     """The classes that can do the task for this model, by name, so that none of them is imported."""
     config = source.config
     if config.model_type in task.not_for:
@@ -49,7 +49,7 @@ def _class_names(source: Pretrained, task: Task) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _by_model_type(source: Pretrained, candidates: list[Task]) -> list[Task]:
+def _by_model_type(source: Source, candidates: list[Task]) -> list[Task]:
     """With no `architectures`, a type that exists to generate does so, and any other gets no head."""
     is_encoder = any(task.name == "fill-mask" for task in candidates) and not source.config.is_encoder_decoder
     generating = [task for task in candidates if task.generates and not is_encoder]

@@ -140,6 +140,7 @@ class PyTorchBackend(Backend):
             "threads": torch.get_num_threads(),
             "inter_op_threads": torch.get_num_interop_threads(),
             "parameters": census.parameter_count(self.model),
+            "random_weights": self.source.random_weights,
             "quantized_modules": len(census.quantized_modules(self.model)),
         }
         if self.device.type == "cuda":

@@ -22,13 +22,13 @@ class LowMemory(Step):
         return register_module_parameter_registration_hook(self._see)
 
     def _see(self, module: Any, name: str, parameter: Any) -> None:
-        if self._built_empty is None and parameter is not None:
+        if not self._built_empty and parameter is not None:
             self._built_empty = parameter.is_meta
 
     def effective(self, model: Any) -> dict[str, Any]:
         if self.config.low_cpu_mem_usage is None:
             return {}
-        how = "built empty and filled from the checkpoint" if self._built_empty else "built in full and then filled"
+        how = "built empty and filled tensor by tensor" if self._built_empty else "built in full and then filled"
         self.session.warn(
             "option_ignored",
             f"transformers ignores backend.low_cpu_mem_usage: the model was {how}, as it is with either value. "

@@ -1,0 +1,155 @@
+"""What the models that are built from their shape share."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from steadybench.config.model import ModelConfig
+from steadybench.config.schema import Section, not_applicable, option
+from steadybench.config.values import at_least, positive
+from steadybench.errors import Unsupported
+from steadybench.result import Notice
+
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
+
+# The key of a transformers config that holds what transformers has no key for. Its entries are `scale` (`mup` or
+# `none`), `rotary` (`interleaved` or `none`) and `global_layers` (true).
+OWN_ATTENTION = "steadybench_attention"
+# Later versions of nanotron write these into a `model_config` block, and none of them describes the model.
+_NOT_THE_MODEL = {
+    "z_loss_enabled": "it is a part of training",
+    "z_loss_coefficient": "it is a part of training",
+    "_attn_implementation": "backend.attn_implementation chooses the attention",
+}
+
+
+def size(default: int | None, doc: str) -> Any:
+    return option(default, doc, at_least(1))
+
+
+def token(default: int | None, doc: str) -> Any:
+    def parse(value: int | list[int]) -> int | list[int]:
+        if min(value if isinstance(value, list) else [value], default=-1) < 0:
+            raise ValueError("A token's number is 0 or more. Use null for none.")
+        return value
+
+    return option(default, doc, parse)
+
+
+def flag(name: str) -> Any:
+    def parse(value: bool) -> bool:
+        if not value:
+            raise ValueError(f"It can only be true. To measure another model, choose another than model={name}.")
+        return value
+
+    return option(True, "Marks a nanotron block as this architecture's, so that pasting the block chooses it.", parse)
+
+
+def _spread(value: float) -> float:
+    if not 0 < value <= 1:
+        raise ValueError("It must be above 0, and 1 at most.")
+    return value
+
+
+def _chosen(value: bool) -> bool:
+    if not value:
+        raise ValueError("It can only be true. For random weights, remove it or set it to null.")
+    return value
+
+
+@dataclass(kw_only=True)
+class InitMethod(Section):
+    """Where the weights come from. Set one key; with none, they are random with `initializer_range` as their std."""
+
+    prefix: ClassVar[str] = "model.init_method."
+
+    std: float | None = option(
+        None, "Normal with this std. The attention output and MLP down projections use std ÷ √(2 × layers).", positive
+    )
+    use_mup: bool | None = option(None, "Spectral muP, with attention scaled by 1 ÷ head size. Only `true`.", _chosen)
+    path: str | None = option(
+        None, "A folder of safetensors files. A missing or misshapen tensor is refused.", os.path.expanduser
+    )
+
+    def resolve(self) -> Iterator[Notice]:
+        if len(given := self.changed()) > 1:
+            raise Unsupported(
+                f"model.init_method takes one key, and has {' and '.join(given)}. "
+                f"Set the other to null, as in {self.prefix}{given[0]}=null."
+            )
+        yield from ()
+
+
+@dataclass(kw_only=True)
+class ArchitectureConfig(ModelConfig):
+    """The keys have nanotron's names."""
+
+    hidden_size: int
+    intermediate_size: int | None
+    num_hidden_layers: int
+    num_attention_heads: int
+    vocab_size: int
+    max_position_embeddings: int
+    initializer_range: float = option(0.02, "The std of the random weights, when `init_method` is not set.", _spread)
+    init_method: InitMethod = option(InitMethod, "Random, spectral muP or a checkpoint; see below.")
+    is_using_mup: bool | None = option(None, "Derived: whether `init_method` is spectral muP.", implied=False)
+
+    @classmethod
+    def own_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in data.items() if key not in _NOT_THE_MODEL}
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def own_attention(self) -> list[str]:
+        """The keys in force that ask for attention other than transformers' own for this architecture."""
+        return ["init_method.use_mup"] if self.init_method.use_mup else []
+
+    def random_because(self, experiment: "Experiment") -> str | None:
+        return super().random_because(experiment) if self.init_method.path else f"model={self.name}"
+
+    def resolve(self) -> Iterator[Notice]:
+        yield from self.init_method.resolve()
+        mup = bool(self.init_method.use_mup)
+        if self.is_using_mup and not mup:
+            raise Unsupported("model.is_using_mup is derived. Remove it, and set model.init_method.use_mup=true.")
+        self.is_using_mup = mup
+        if self.changed("initializer_range") and (given := self.init_method.changed()):
+            yield not_applicable("model.initializer_range", f"model.init_method.{given[0]} decides the weights")
+        for key in filter(self.given.get, _NOT_THE_MODEL):
+            yield not_applicable(f"model.{key}", _NOT_THE_MODEL[key])
+
+    def check_heads(self, key: str, key_value_heads: int, rotary: bool = True) -> None:
+        heads = f"model.num_attention_heads={self.num_attention_heads}"
+        if self.hidden_size % self.num_attention_heads:
+            raise Unsupported(f"{heads} does not divide model.hidden_size={self.hidden_size}. Change one of them.")
+        if self.num_attention_heads % key_value_heads:
+            raise Unsupported(f"model.{key}={key_value_heads} does not divide {heads}. Change one of them.")
+        if rotary and self.head_size % 2:
+            raise Unsupported(
+                f"model.hidden_size={self.hidden_size} and {heads} give heads of size {self.head_size}, and rotary "
+                "embeddings need an even size. Change one of them."
+            )
+
+    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+        backend = experiment.backend
+        if backend.model:
+            raise Unsupported(
+                f"backend.model={backend.model} names a checkpoint, and model={self.name} builds a model from its "
+                "shape. Keep one; model.init_method.path gives this shape the weights in a folder."
+            )
+        if getattr(backend, "no_weights", False):
+            if self.init_method.path:
+                yield not_applicable("model.init_method.path", "backend.no_weights makes the weights random")
+            else:
+                yield not_applicable("backend.no_weights", f"the weights of model={self.name} are random already")
+        engine = getattr(backend, "deepspeed_inference_config", {})
+        if self.own_attention and any(engine.get(key) for key in ("replace_with_kernel_inject", "kernel_inject")):
+            raise Unsupported(
+                f"DeepSpeed's injected kernels would leave out model.{self.own_attention[0]}. Remove that key, or "
+                "backend.deepspeed_inference_config.replace_with_kernel_inject."
+            )
