@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Most of the libraries' modules are never imported, and compiling them all would double the time.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run test test-all lint docs gpu-wheels gpu-check
+.PHONY: run setup test test-all lint docs gpu-wheels gpu-check
 
 run: .venv/.core
 	$(BIN)/bench --config-name=llama_bnb backend.torch_dtype=float16
+
+setup: .venv/.extras
 
 test: lint
 	$(PYTEST) -m "not slow"
@@ -52,6 +55,7 @@ $(BIN)/python:
 	$(INSTALL) .
 	@touch $@
 
-.venv/.extras: .venv/.core
+.venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing steadybench and every extra into .venv; the first time takes a few minutes."
 	$(INSTALL) ".[dev,deepspeed,onnx,slurm,torchao]"
-	@touch $@
+	@touch .venv/.core $@
