@@ -77,7 +77,7 @@ with contextlib.suppress(SystemExit):
 assert "hydra" not in sys.modules
 assert main(["{MODEL}", "backend.torch_dtyp=1"]) == 2
 assert main(["{MODEL}", "quantization=bnb"]) == 2
-assert main(["plan", "--config-name=llama_bnb"]) == 0
+assert main(["plan", "--no-estimates", "--config-name=llama_bnb"]) == 0
 assert main(["--config-name=llama_bnb", "--cfg", "job"]) == 0
 assert not {{"torch", "transformers", "numpy"}} & sys.modules.keys()
 """

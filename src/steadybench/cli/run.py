@@ -55,6 +55,10 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if (options.package or options.resolve) and not options.cfg:
         parser.error("--package and --resolve go with --cfg")
+    if options.run and options.multirun:
+        parser.error("--run measures one point and -m sweeps, so they cannot go together")
+    if options.run:
+        options.overrides.append("hydra.mode=RUN")
     composer = composer_for(options)
     if options.cfg or options.info or options.shell_completion or options.hydra_help:
         from steadybench.compose.inspection import inspect

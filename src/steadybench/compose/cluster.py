@@ -37,7 +37,7 @@ _PLUGIN = "hydra_plugins.hydra_submitit_launcher."
 
 def launcher_kind(grid: Grid) -> str | None:
     """`slurm` or `local`; None for Hydra's basic launcher, which means this machine's own runner."""
-    target = str(grid.base.config.hydra.launcher._target_)
+    target = str(grid.base.composed.hydra.launcher._target_)
     if target.endswith(".BasicLauncher"):
         return None
     if not target.startswith(_PLUGIN):
@@ -133,12 +133,12 @@ class ClusterRunner:
 
         for position in positions:
             self._write_order(position)
-        composer, hydra = self._grid.composer, self._grid.base.config.hydra
+        loader, hydra = self._grid.composer.search.loader, self._grid.base.composed.hydra
         settings = ["hydra.output_subdir=null", "hydra/job_logging=disabled", f"hydra.sweep.dir='{self._folder}'"]
         choice = f"hydra/launcher=submitit_{'local' if self._local else 'slurm'}"
-        carrier = composer.loader.load_configuration(None, [*settings, choice], RunMode.MULTIRUN)
+        carrier = loader.load_configuration(None, [*settings, choice], RunMode.MULTIRUN)
         carrier.hydra.launcher.merge_with(OmegaConf.to_container(hydra.launcher))
-        context = HydraContext(config_loader=composer.loader, callbacks=Callbacks())
+        context = HydraContext(config_loader=loader, callbacks=Callbacks())
         launcher = Plugins.instance().instantiate_launcher(context, Job(self._folder), carrier)
         jobs: list[Any] = []
         map_array = submitit.AutoExecutor.map_array

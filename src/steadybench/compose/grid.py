@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
-from omegaconf import OmegaConf
 
 from steadybench import redact
 from steadybench.compose import overrides
 from steadybench.compose.composer import Composer
+from steadybench.config import optimum_benchmark
 from steadybench.errors import ConfigError
 from steadybench.points import Point
 
@@ -23,9 +23,9 @@ class Grid(Sequence[Point]):
     def __init__(self, composer: Composer, lines: Sequence[str], multirun: bool = False) -> None:
         self.composer = composer
         sweeps = [line for line in lines if composer.parse(line).is_sweep_override()]
-        self.base = composer.composed([line for line in lines if line not in sweeps])
+        self.base = composer.base([line for line in lines if line not in sweeps])
         self.command = ["bench", *["-m"] * multirun, *composer.flags, *map(redact.scrub_override, lines)]
-        hydra = self.base.config.hydra
+        hydra = self.base.composed.hydra
         self.sweeping = multirun or hydra.mode == RunMode.MULTIRUN
         if not str(hydra.sweeper._target_).endswith(".BasicSweeper"):
             raise ConfigError(
@@ -36,17 +36,24 @@ class Grid(Sequence[Point]):
                 f"{redact.scrub_override(sweeps[0])} gives several values. Add -m to sweep over them, "
                 "or write a list as [a,b] and text with a comma in quotes."
             )
-        raw: Any = OmegaConf.to_container(hydra.sweeper)
-        in_file = [f"{key}={value}" for key, value in (raw.get("params") or {}).items()]
-        self._axes = self._expand([*(in_file if self.sweeping else []), *lines])
-        unused = {
-            "hydra.sweeper.params": in_file and not self.sweeping and "this is not a sweep; add -m",
-            "hydra.job.chdir": hydra.job.chdir and "each point has a folder of its own without it",
-            "hydra.sweep.subdir": OmegaConf.to_container(hydra.sweep)["subdir"] != "${hydra.job.num}"  # type: ignore[index,call-overload]
-            and "a point's folder is named after its settings, so that it can be resumed",
-            "hydra.callbacks": hydra.callbacks and "points are not Hydra jobs",
-        }
-        self.notes = [f"note: {key} does not apply: {reason}." for key, reason in unused.items() if reason]
+        params = self.base.keys.raw["sweeper"].get("params") or {}
+        in_file = [self._parameter(key, value) for key, value in params.items()] if self.sweeping else []
+        self._axes = self._expand([*in_file, *lines])
+
+    @property
+    def notes(self) -> list[str]:
+        notes = self.base.keys.notes(self.sweeping)
+        if self.composer.search.in_peer_style:
+            notes += optimum_benchmark.other_defaults(self.composer.given(self.lines(0)))
+        return [f"note: {note}" for note in notes]
+
+    def _parameter(self, key: str, value: str) -> str:
+        """One of `hydra.sweeper.params` as an override."""
+        try:
+            return str(self.composer.parse(f"{key}={value}").input_line)
+        except ConfigError as error:
+            place = self.base.composed.place_of(f"hydra.sweeper.params.{key}")
+            raise ConfigError(f"{place}: {error}" if place else str(error)) from None
 
     def _expand(self, lines: Sequence[str]) -> list[list[str]]:
         kept: list[Override] = []
@@ -97,7 +104,7 @@ class Grid(Sequence[Point]):
         if isinstance(position, slice):
             return [self[index] for index in range(len(self))[position]]
         lines = self.lines(position)
-        experiment = self.composer.experiment(lines, self.sweeping)
+        experiment = self.composer.experiment(lines, self.sweeping, position)
         shown = [redact.scrub_override(line) for line in lines]
         label = " ".join(line for line, axis in zip(shown, self._axes, strict=True) if len(axis) > 1)
         own = [

@@ -1,12 +1,14 @@
 """Hydra's flags that print and run nothing: --cfg, --info, --hydra-help and tab completion."""
 
 import argparse
+import copy
 import io
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
+from hydra._internal.hydra import Hydra
 from omegaconf import OmegaConf
 
 from steadybench import redact
@@ -20,11 +22,15 @@ def _config(composer: Composer, options: argparse.Namespace) -> str:
     data: Any = {}
     grid = Grid(composer, options.overrides, options.multirun)
     if options.cfg != "job":
-        hydra: Any = OmegaConf.to_container(grid.base.config.hydra)
+        hydra: Any = copy.deepcopy(grid.base.keys.raw)
         hydra = {key: value for key, value in hydra.items() if key not in ("help", "hydra_help")}
         hydra["job"] |= {"id": None, "num": 0}
         hydra["runtime"]["output_dir"] = None
-        data = composer.resolved({"hydra": hydra}, grid.base) if options.resolve else {"hydra": hydra}
+        if options.resolve:  # under another name, beside the keys that it may refer to
+            job = composer.job(grid.lines(0), grid.sweeping)
+            of_job = grid.base.keys.of_job(job, [*map(composer.parse, grid.lines(0))], 0)
+            hydra = grid.base.composed.resolved(job | {"_": hydra}, of_job)["_"]
+        data = {"hydra": hydra}
     if options.cfg != "hydra":
         experiment = grid[0].experiment
         if experiment.refusal:
@@ -40,14 +46,16 @@ def _config(composer: Composer, options: argparse.Namespace) -> str:
 
 def inspect(composer: Composer, options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     text = io.StringIO()
-    with explained(composer.loader.get_group_options), redirect_stdout(text):
+    search = composer.search
+    hydra = Hydra("bench", search.loader)
+    with explained(search.options, search.file_of), redirect_stdout(text):
         if options.shell_completion:
-            composer.hydra.shell_completion(composer.primary, options.overrides)
+            hydra.shell_completion(search.primary, options.overrides)
         elif options.hydra_help:
-            composer.hydra.hydra_help(composer.primary, parser, options)
+            hydra.hydra_help(search.primary, parser, options)
         elif options.info:
             choices = [line for line in options.overrides if composer.is_choice(composer.parse(line))]
-            composer.hydra.show_info(options.info, composer.primary, choices)
+            hydra.show_info(options.info, search.primary, choices)
         else:
             text.write(_config(composer, options))
     sys.stdout.write(redact.scrub(text.getvalue()))

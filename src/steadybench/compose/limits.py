@@ -32,7 +32,7 @@ class _Meter:
         self._references = self._characters = self._configs = 0
         self._open: list[str] = []
 
-    def follow(self, original: Callable[..., Any], parent: Container, **options: Any) -> Any:
+    def follow(self, original: Callable[..., Any], container: Container, **options: Any) -> Any:
         self._references += 1
         if self._references > MOST_REFERENCES or self._characters > MOST_BYTES:
             key = self.refusal.key if self.refusal else options["value"]._get_full_key(None)
@@ -42,15 +42,15 @@ class _Meter:
                 key,
             )
             raise self.refusal
-        found = original(parent, **options)
+        found = original(container, **options)
         self._characters += len(str(found))
         return found
 
     def include(self, original: Callable[..., Any], **options: Any) -> Any:
         entry = options["root"].node
-        if entry.is_virtual() or not options["root"].node.get_name():
+        if entry.is_virtual() or not entry.get_name():
             return original(**options)
-        if options["root"].parent is None or options["root"].parent.node.is_virtual():
+        if not self._open:
             self._configs = 0
         self._configs += 1
         name = entry.get_config_path()

@@ -4,8 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,6 +13,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from steadybench import redact
+from steadybench.compose.limits import MOST_LEVELS
+from steadybench.compose.spelling import is_plain_integer, is_text_key
 from steadybench.config.experiment import GROUPS
 from steadybench.errors import ConfigError
 
@@ -44,7 +46,10 @@ def _is_keyword(text: str) -> bool:
 def parse(parser: OverridesParser, line: str) -> Override:
     redact.remember_in_text(line)
     key, equals, value = line.partition("=")
-    attempts = [line]
+    levels = accumulate((character in "[{(") - (character in "]})") for character in value)
+    if key.count(".") + max(levels, default=0) >= MOST_LEVELS:
+        raise ConfigError(f"The override of {key[:80]} passes the limit of {MOST_LEVELS} levels of nesting.")
+    attempts = [f"{key}={value.upper()}" if key.lstrip("+") == "hydra.mode" else line]
     if equals and not re.search(r"""[\[\]{}'"]|^\w+\(""", value):
         # The grammar has no place for accents, `~`, `=` or parentheses outside quotes, and paths are full of them.
         attempts.append(f"{key}={','.join(p if _PLAIN.fullmatch(p) else _quoted(p) for p in value.split(','))}")
@@ -104,7 +109,28 @@ def apply(config: dict[str, Any], override: Override) -> None:
             raise ConfigError(f"~{override.key_or_group} removes a key that is not there. Check its spelling.")
         del node[last]
     else:
-        _merge(node, last, override.value())
+        _merge(node, last, _as_meant(override))
+
+
+def _as_meant(override: Override) -> Any:
+    value, text = override.value(), str(override.input_line).partition("=")[2].strip()
+    if type(value) in (int, float) and is_text_key(override.key_or_group.split(".")) and not is_plain_integer(text):
+        return text
+    return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
+
+
+def keys_set_by(override: Override) -> list[str]:
+    """Its key, those above it, and those inside it if its value is a map."""
+    key = override.key_or_group
+    above = accumulate(key.split("."), lambda outer, inner: f"{outer}.{inner}")
+    return [*above, *dotted_keys(None if override.is_sweep_override() else override.value(), f"{key}.")]
+
+
+def dotted_keys(data: Any, prefix: str = "") -> Iterator[str]:
+    """Every key in nested maps, those that hold maps included."""
+    for key, value in data.items() if isinstance(data, Mapping) else ():
+        yield f"{prefix}{key}"
+        yield from dotted_keys(value, f"{prefix}{key}.")
 
 
 def _merge(node: dict[str, Any], key: str, value: Any) -> None:

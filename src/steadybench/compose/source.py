@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from steadybench import redact
 from steadybench.compose import overrides
+from steadybench.compose.explain import explained
 from steadybench.compose.spelling import as_meant
 from steadybench.compose.yaml_file import data_of, place_of, root_of, text_of
 from steadybench.config.experiment import GROUPS
@@ -24,7 +25,7 @@ SCHEME = "steadybench"
 
 
 def without_suffix(name: str) -> str:
-    return re.sub(r"\.ya?ml$", "", name, flags=re.I)
+    return re.sub(r"\.(ya?ml|json)$", "", name, flags=re.I)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -49,8 +50,28 @@ def overridden(data: dict[str, Any], lines: Sequence[str]) -> dict[str, Any]:
     return changed
 
 
+def search_path_of(path: Path) -> list[str]:
+    hydra = read_yaml(path).get("hydra")
+    places = hydra.get("searchpath") or [] if isinstance(hydra, dict) else []
+    if not (isinstance(places, list) and all(isinstance(place, str) for place in places)):
+        raise ConfigError(f"{place_of(path, 'hydra.searchpath')}: hydra.searchpath must be a list of folders.")
+    with explained():
+        return [str(place) for place in OmegaConf.create(places)]
+
+
+def _lift_model_config(data: dict[str, Any], in_model_group: bool) -> None:
+    """A nanotron block may be pasted with its heading. Its keys move up here, so that an override still wins."""
+    if isinstance(data.get("model_config"), dict) and not in_model_group and isinstance(data.get("model", {}), dict):
+        data.setdefault("model", {})["model_config"] = data.pop("model_config")
+    for holder in (data, data.get("model")):
+        if isinstance(holder, dict) and isinstance(holder.get("model_config"), dict):
+            holder |= holder.pop("model_config")
+
+
 class YamlSource(FileConfigSource):
     """Takes `.yml` as well as `.yaml`."""
+
+    searched_for: Path | None = None  # the file whose `hydra.searchpath` is on the search path already
 
     @staticmethod
     def scheme() -> str:
@@ -70,19 +91,18 @@ class YamlSource(FileConfigSource):
     def list(self, config_path: str, results_filter: Any) -> list[str]:
         return sorted({without_suffix(name) for name in super().list(config_path, results_filter)})
 
-    def place_of(self, config_path: str, key: str) -> str | None:
-        path = self.find(config_path)
-        return place_of(path, key) if path else None
-
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.find(config_path)
         assert path is not None
         # A heading with nothing under it must not wipe out the group's choice.
         headings = (*GROUPS, "defaults", "hydra")
         data = {key: value for key, value in read_yaml(path).items() if value is not None or key not in headings}
+        _lift_model_config(data, in_model_group=config_path.startswith("model/"))
         hydra = data.get("hydra")
         if isinstance(hydra, dict) and str(hydra.get("mode")).upper() in ("RUN", "MULTIRUN"):
             hydra["mode"] = hydra["mode"].upper()
+        if isinstance(hydra, dict) and path == self.searched_for:
+            del hydra["searchpath"]
         try:
             config = OmegaConf.create(data)
         except (OmegaConfBaseException, RecursionError) as error:

@@ -6,6 +6,7 @@ types, and there `do_sample: "false"` would be true.
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
@@ -13,10 +14,12 @@ import yaml
 from steadybench.compose.yaml_file import TAG, Loader
 from steadybench.config.values import canonical_dtype
 
-_ARGUMENTS = re.compile(r".*_(kwargs|configs?|scaling)|overrides")
-_TEXT = re.compile(r"(.*_)?(name|revision|token|dir|subdir|path|model|processor|subfolder|variant|text|prompt|modules)")
+_ARGUMENTS = re.compile(r"(?!model_config).*_(kwargs|configs?|scaling)|overrides")
+_TEXT = re.compile(
+    r"model|processor|(.*_)?(name|revision|(?<!per_)token|(sub)?dir|path|subfolder|variant|text|prompt|modules)"
+)
 _VARIABLES = ("env", "env_set")
-_READ_FROM = re.compile(r"model|processor|path|python|.*_(path|file)")
+_READ_FROM = re.compile(r"model|processor|path|python|.*_(path|files?|data)")
 _NUMBERS = (f"{TAG}int", f"{TAG}float")
 _UNQUOTED = Loader("")
 
@@ -24,6 +27,16 @@ _UNQUOTED = Loader("")
 def is_path_key(key: str) -> bool:
     """Whether a key of this name may hold a file or folder to read."""
     return bool(_READ_FROM.fullmatch(key))
+
+
+def is_text_key(keys: Sequence[str]) -> bool:
+    """Whether the value at this path is text even when it looks like a number: `1.10`, or the commit `0123e45`."""
+    in_variables = any(key in _VARIABLES for key in keys[:-1])
+    return in_variables or bool(_TEXT.fullmatch(keys[-1])) or tuple(keys) == ("backend", "version")
+
+
+def is_plain_integer(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[1-9]\d*|0", text))
 
 
 def _beside(text: str, folder: Path) -> str:
@@ -37,7 +50,7 @@ def _beside(text: str, folder: Path) -> str:
 def _scalar(node: yaml.ScalarNode, keys: tuple[str, ...], folder: Path) -> tuple[str, str]:
     """The tag and the text."""
     tag, text, key = node.tag, node.value, keys[-1]
-    is_text = bool(_TEXT.fullmatch(key)) or keys[-2:] == ("backend", "version") or bool({*keys[:-1]} & {*_VARIABLES})
+    is_text = is_text_key(keys)
     if node.style == "!" or keys[0] == "defaults":
         return tag, text
     if text == "None" and not node.style:
@@ -48,7 +61,7 @@ def _scalar(node: yaml.ScalarNode, keys: tuple[str, ...], folder: Path) -> tuple
         unquoted = _UNQUOTED.resolve(yaml.ScalarNode, text, (True, False))
         if unquoted == f"{TAG}bool" or (unquoted in _NUMBERS and not is_text):
             tag = unquoted
-    if tag in _NUMBERS and is_text and not re.fullmatch(r"-?[1-9]\d{0,8}|0", text):  # `1.10`, or the commit `0123e45`
+    if tag in _NUMBERS and is_text and not is_plain_integer(text):
         return f"{TAG}str", text
     if re.fullmatch(r"0\d+", text) and tag == f"{TAG}int":  # YAML 1.1 would take it for octal
         return tag, text.lstrip("0") or "0"

@@ -147,3 +147,13 @@ def place_of(path: Path, key: str) -> str | None:
         node, key = found[1], key[len(found[0].value) + 1 :]
         if not key:
             return f"{path}, line {found[0].start_mark.line + 1}"
+
+
+def place_in_defaults(path: Path, name: str) -> str | None:
+    """`FILE, line N`, if the file's `defaults` list names this config or choice."""
+    lists = [value for key, value in root_of(path, text_of(path)).value if key.value == "defaults"]
+    for entry in (entry for found in lists if isinstance(found, yaml.SequenceNode) for entry in found.value):
+        named = entry.value[0][1] if isinstance(entry, yaml.MappingNode) else entry
+        if str(named.value).rpartition("/")[2] == name:
+            return f"{path}, line {entry.start_mark.line + 1}"
+    return None

@@ -15,6 +15,7 @@ from steadybench.config import evaluation, llama, onnx, starcoder2, torchrun  # 
 from steadybench.config.backend import BackendConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
 from steadybench.config.model import ModelConfig, PretrainedConfig
+from steadybench.config.optimum_benchmark import translate
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
@@ -44,6 +45,10 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _target_of(group: str, name: str) -> str:
+    return next(choice._target_ for choice in GROUPS[group].choices() if choice.name == name)
+
+
 def _changes(section: Section) -> Iterator[tuple[str, Any]]:
     for item in fields(section):
         value = getattr(section, item.name)
@@ -59,6 +64,10 @@ class Experiment(Section):
 
     name: str | None = option(None, "The run's name: the config's name, or the model's when no config is named.")
     output_dir: str | None = option(None, "Everything that a command writes goes under it. `runs/<name>` by default.")
+    subdir: str | None = option(
+        None, "Folders between `output_dir` and a point's own, such as `batch-${scenario.input_shapes.batch_size}`."
+    )
+    chdir: bool = option(False, "Make a point's folder its worker's working folder, for files that libraries write.")
     resume: bool = option(
         False, "Skip points that have an `ok` result for the same config, model files, libraries and hardware."
     )
@@ -80,10 +89,12 @@ class Experiment(Section):
     def from_dict(cls, data: Any) -> Self:
         """Raises ConfigError for a wrong key or value. A refused combination is kept in `refusal`."""
         redact.remember(data)
-        experiment = super().from_dict(copy.deepcopy(data))
+        own = copy.deepcopy(data)
+        notices = list(translate(own, _target_of))
+        experiment = super().from_dict(own)
         experiment.asked = data
         try:
-            experiment.notices = list(experiment.resolve())
+            experiment.notices = [*notices, *experiment.resolve()]
         except Unsupported as refusal:
             experiment.refusal = str(refusal)
         return experiment
@@ -106,6 +117,12 @@ class Experiment(Section):
         return (
             Path(os.path.expanduser(self.output_dir)) if self.output_dir else Path("runs", slug(self.name or "bench"))
         )
+
+    @property
+    def parent_folder(self) -> Path:
+        """Holds the point's folder. Whatever `subdir` is, this lies inside the output folder."""
+        parts = re.split(r"[/\\]", redact.scrub(self.subdir or ""))
+        return self.folder.joinpath(*map(_folder_name, filter(None, parts)))
 
     def stored(self) -> dict[str, Any]:
         """The resolved config, without secrets."""
@@ -132,6 +149,8 @@ class Experiment(Section):
     def point(self) -> str:
         """A name that the same settings always give, fit for a folder: a readable part, then a hash."""
         settings = self.settings()
+        if os.path.isfile(os.path.join(model := settings.get("model.name_or_path", ""), "config.json")) and model:
+            settings["model.name_or_path"] = os.path.abspath(model)  # one folder is one model, however it is reached
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
         parts = [os.path.basename(str(settings.get("model.name_or_path", self.model.name)))[:40]]
         if not isinstance(self.quantization, NoQuantization):
@@ -140,6 +159,12 @@ class Experiment(Section):
             if key.startswith(("backend.", "scenario.")) and not key.endswith(".name"):
                 parts.append(str(value) if key == "backend.torch_dtype" else f"{key.rpartition('.')[2]}-{value}")
         return f"{slug('_'.join(parts))}-{digest}"
+
+
+def _folder_name(text: str) -> str:
+    """The user's own spelling, where a file system takes it."""
+    fits = text.isprintable() and len(text.encode()) <= 255 and text != ".."
+    return text if fits else f"{slug(text)}-{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}"
 
 
 def slug(text: str) -> str:

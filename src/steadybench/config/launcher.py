@@ -63,6 +63,8 @@ class LauncherConfig(Group):
     default_choice: ClassVar[str] = "process"
     implementation: ClassVar[str]  # the dotted path of its launcher class
 
+    env: dict[str, Any] = option(dict, "Environment variables for the worker. `null` removes one.", _variables)
+
     @property
     def waits_for_device(self) -> bool:
         """Whether a trial waits until no other point in its output folder is using its device."""
@@ -98,7 +100,6 @@ class ProcessConfig(LauncherConfig):
     python: str | None = option(
         None, "Another environment's interpreter, or its folder. It need not have steadybench.", _interpreter
     )
-    env: dict[str, Any] = option(dict, "Environment variables for the worker. `null` removes one.", _variables)
     share_device: bool = option(
         False, "Let this point run while another point of the same output folder is using its device."
     )

@@ -1,0 +1,138 @@
+"""Where configs are looked up, and which one Hydra starts from."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ConfigDefault, GroupDefault, ResultDefault
+from hydra.core.utils import JobRuntime, setup_globals
+from omegaconf import DictConfig
+
+from steadybench.compose.explain import explained
+from steadybench.compose.limits import MOST_CONFIGS
+from steadybench.compose.source import SCHEME, YamlSource, search_path_of, without_suffix
+from steadybench.config import optimum_benchmark
+from steadybench.config.experiment import GROUPS, Experiment
+from steadybench.config.packaged import DEFAULT_CONFIG, packaged_configs
+from steadybench.errors import ConfigError
+
+_ROOT = "_root_"
+
+
+@cache
+def _register() -> None:
+    if version.getbase() is version._UNSPECIFIED_:
+        version.setbase("1.3")
+    setup_globals()
+    JobRuntime().set("name", "bench")
+    SourcesRegistry.instance().register(YamlSource)
+    store = ConfigStore.instance()
+    # As plain maps: the dataclasses check the values, by one set of rules for files, overrides and Python alike.
+    for group, base in GROUPS.items():
+        for choice in base.choices():
+            store.store(group=group, name=choice.name, node=choice.defaults())
+    root = {name: value for name, value in Experiment.defaults().items() if name not in GROUPS}
+    store.store(name=_ROOT, node=root)
+    for path, node in optimum_benchmark.HYDRA_CHOICES.items():
+        store.store(group=posixpath.dirname(path), name=posixpath.basename(path), node=node)
+
+
+class Loader(ConfigLoaderImpl):
+    merged: list[ResultDefault]  # the configs of the latest composition, in order
+
+    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: Any) -> DictConfig:
+        self.merged = defaults
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+
+def _loader(folders: Sequence[str], later: Sequence[str] = ()) -> Loader:
+    """The user's files come first, so one that is named like a packaged config wins over it."""
+    search_path = create_config_search_path(None)
+    for place in reversed([*folders, *filter(os.path.isdir, ["configs"]), str(packaged_configs()), *later]):
+        path = os.path.expanduser(place.removeprefix("file://"))
+        search_path.prepend("steadybench", path if "://" in path else f"{SCHEME}://{os.path.abspath(path)}")
+    return Loader(search_path)
+
+
+def _folders(config_name: str, config_dirs: Sequence[str]) -> list[str]:
+    """Those of --config-dir, after the config's own if it is given by its path."""
+    folders = [os.path.expanduser(folder) for folder in config_dirs]
+    for folder in folders:
+        if not os.path.isdir(folder):
+            advice = "For a file, use --config-name." if os.path.isfile(folder) else "Check its path."
+            raise ConfigError(f"--config-dir={folder} is not a folder. {advice}")
+    parent, name = os.path.split(os.path.expanduser(config_name))
+    if not parent and not os.path.isfile(name):
+        return folders
+    places = [os.path.join(folder, parent) for folder in (*folders, ".", "configs")]
+    home = next((place for place in places if YamlSource("steadybench", place).is_config(name)), None)
+    if home is None:
+        if os.path.exists(os.path.join(parent, name)):
+            raise ConfigError(f"{config_name} is not a config. Give a file whose name ends in .yaml, .yml or .json.")
+        raise ConfigError(f"The config file {config_name} does not exist. Check its path.")
+    return [home, *folders]
+
+
+class Search:
+    """A file need not list the root or every group: `primary` adds the default of whatever it leaves out."""
+
+    def __init__(self, config_name: str | None, config_dirs: Sequence[str]) -> None:
+        _register()
+        folders = _folders(config_name or "", config_dirs)
+        name = os.path.basename(config_name or DEFAULT_CONFIG)
+        self.name = without_suffix(name)
+        self.loader = _loader(folders)
+        if (file := self.file_of(name)) and (later := search_path_of(file)):
+            self.loader = _loader(folders, later)
+            for source in self._sources():
+                source.searched_for = file
+        with explained(self.options, self.file_of):
+            listed = self._listed_by(name)
+        schema = self.file_of(optimum_benchmark.SCHEMA)
+        self.in_peer_style = optimum_benchmark.SCHEMA in listed and bool(schema and schema.parent == packaged_configs())
+        self.primary = self._completed(name, {path.partition("/")[0] for path in listed})
+
+    def options(self, group: str) -> list[str]:
+        return [name for name in self.loader.get_group_options(group) if group or name[0] != "_"]
+
+    def _sources(self) -> list[YamlSource]:
+        return [source for source in self.loader.get_sources() if isinstance(source, YamlSource)]
+
+    def file_of(self, name: str) -> Path | None:
+        return next(filter(None, (source.find(name) for source in self._sources())), None)
+
+    def _listed_by(self, name: str) -> set[str]:
+        """Each config and `group/choice` that a config draws in. One that is absent may yet be overridden."""
+        listed: set[str] = set()
+        waiting = [name]
+        while waiting and len(listed) <= MOST_CONFIGS:
+            parent = waiting.pop()
+            loaded = self.loader.repository.load_config(parent)
+            for entry in (loaded.defaults_list or []) if loaded else []:
+                if isinstance(entry, GroupDefault) and not entry.is_override():
+                    path = f"{entry.group}/{entry.value}"
+                elif isinstance(entry, ConfigDefault) and not entry.is_self():
+                    path = without_suffix(str(entry.path))
+                else:
+                    continue
+                path = posixpath.normpath(posixpath.join(posixpath.dirname(parent), path)).lstrip("/")
+                if path not in listed:
+                    listed.add(path)
+                    waiting.append(path)
+        return listed
+
+    def _completed(self, name: str, listed: set[str]) -> str:
+        defaults: list[str | dict[str, str]] = [] if _ROOT in listed else [_ROOT]
+        defaults += [{group: base.default_choice} for group, base in GROUPS.items() if group not in listed]
+        if not defaults:
+            return name
+        ConfigStore.instance().store(name=f"_completed_{self.name}_", node={"defaults": [*defaults, name, "_self_"]})
+        return f"_completed_{self.name}_"

@@ -1,0 +1,194 @@
+"""All that exists only to read the configs of Hugging Face's optimum-benchmark 0.6.
+
+Most of its keys have the same name and meaning here. This translates the rest, and notes each change.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from steadybench.config.schema import not_applicable
+from steadybench.config.values import coerce
+from steadybench.errors import ConfigError
+from steadybench.result import Notice
+
+SCHEMA = "benchmark"  # what its files list under `defaults`
+# A root key that says that a config is in its style. Values that are refused here have a meaning only there.
+MARK = "_optimum_benchmark_"
+# Choices from Hydra plug-ins that its users have installed. They compose without the plug-in.
+HYDRA_CHOICES: dict[str, dict[str, Any]] = {
+    "hydra/job_logging/colorlog": {},
+    "hydra/hydra_logging/colorlog": {},
+}
+
+_PACKAGE = "optimum_benchmark."
+_CHOICES = {
+    "backend": ("pytorch", "onnxruntime"),
+    "scenario": ("inference",),
+    "launcher": ("process", "torchrun", "inline"),
+}
+_LACKING = {
+    "backend": ("ipex", "llama_cpp", "openvino", "py-txi", "tensorrt-llm", "vllm"),
+    "scenario": ("energy_star", "training"),
+}
+_OLDER = {"experiment_name": "name", "backend.hub_kwargs": "backend.model_kwargs", "benchmark": "scenario"}
+_MODEL_SHAPES = (
+    *("vocab_size", "type_vocab_size", "max_position_embeddings", "num_labels", "num_queries", "patch_size"),
+    *("temporal_patch_size", "spatial_merge_size", "image_token_id", "image_seq_len", "do_image_splitting"),
+)
+_UNUSED = {
+    "environment": "each result records the environment that it was measured in",
+    "scenario.call_kwargs": "it is for diffusion pipelines, and this is a transformers model",
+    "scenario.input_shapes.dataset_size": "it is for training",
+    **{f"scenario.input_shapes.{key}": "the model's own files decide it" for key in _MODEL_SHAPES},
+    "launcher.role": "all ranks have one role, and logs name them by number",
+    "launcher.monitor_interval": "a rank that ends is noticed at once",
+    "launcher.max_restarts": "a failed trial is reported, and resume=true measures it again",
+}
+_LOG_VARIABLES = ("LOG_LEVEL", "LOG_TO_FILE", "LOG_ALL_RANKS")
+_OTHER_DEFAULTS = {
+    "batch size 1, not 2": ("scenario.input_shapes.batch_size",),
+    "32 new tokens if it generates, not 100": (
+        *("scenario.new_tokens", "scenario.generate_kwargs.max_new_tokens", "scenario.generate_kwargs.min_new_tokens"),
+    ),
+}
+
+
+def why_absent(group: str, name: str) -> str | None:
+    """For a choice or a config that was not found, if that tool has it."""
+    if name.replace("_", "-") in [lacking.replace("_", "-") for lacking in _LACKING.get(group, ())]:
+        choices = " or ".join(f"{group}={choice}" for choice in _CHOICES[group])
+        return f"optimum-benchmark's {group} {name} is not supported by steadybench. Use {choices}."
+    if group == "benchmark" or (group, name) == ("experiment", ""):
+        return (
+            f"'{group}' under 'defaults' is from an older optimum-benchmark, and steadybench reads the files of 0.6. "
+            "Rename 'benchmark' to 'scenario', 'experiment' to 'benchmark' and 'experiment_name' to 'name'."
+        )
+    return None
+
+
+def adopt_variables(data: dict[str, Any], variables: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Takes its own switches out of `hydra.job.env_set`. Yields each that does not apply, with the reason."""
+    if variables.pop("OVERRIDE_BENCHMARKS", "1") == "0":
+        data["resume"] = True
+    for name in _LOG_VARIABLES:
+        if variables.pop(name, None) is not None:
+            yield f"hydra.job.env_set.{name}", "each point's worker.log holds the output of all its ranks"
+
+
+def other_defaults(given: set[str]) -> Iterator[str]:
+    """Word of the defaults that would make this another workload than it is there."""
+    differing = [text for text, keys in _OTHER_DEFAULTS.items() if given.isdisjoint(keys)]
+    if differing:
+        yield f"this config relies on defaults that are not optimum-benchmark's: {'; '.join(differing)}."
+
+
+def _section(data: Any, path: str) -> dict[str, Any]:
+    """A map that is missing or is none gives an empty one: the dataclasses explain what is wrong with it."""
+    for part in filter(None, path.split(".")):
+        data = data.get(part) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _is(value: Any, expected: bool | int) -> bool:
+    with suppress(ValueError):
+        return bool(coerce(value, type(expected)) == expected)
+    return False
+
+
+def _translated(message: str) -> Notice:
+    return {"code": "translated", "message": message}
+
+
+def _targets(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Iterator[str]:
+    """Replaces each `_target_` of that tool, and yields its group."""
+    for group, names in _CHOICES.items():
+        section = _section(data, group)
+        path = str(section.get("_target_"))
+        if path.startswith(_PACKAGE):
+            name = [*path.split("."), ""][2]
+            if name not in names:
+                raise ConfigError(
+                    why_absent(group, name) or f"{group}._target_={path} is unknown.", f"{group}._target_"
+                )
+            section["_target_"] = target_of(group, name)
+            yield group
+
+
+def _keys(data: dict[str, Any]) -> Iterator[Notice]:
+    for key, newer in _OLDER.items():
+        parent, _, last = key.rpartition(".")
+        if last in _section(data, parent):
+            raise ConfigError(f"Unknown key {key}. It is from an older optimum-benchmark: rename it to {newer}.", key)
+    for key, reason in _UNUSED.items():
+        parent, _, last = key.rpartition(".")
+        if _section(data, parent).pop(last, None) not in (None, {}):
+            yield not_applicable(key, reason)
+    backend, launcher = _section(data, "backend"), _section(data, "launcher")
+    for key in ("inter_op_num_threads", "intra_op_num_threads"):
+        if _is(backend.get(key), -1):
+            backend[key] = os.cpu_count()
+    if launcher.get("device_isolation_action") == "kill":
+        launcher["device_isolation_action"] = "error"
+        yield _translated("launcher.device_isolation_action=kill is read as error: the point fails, with the cause.")
+
+
+def _backend_values(backend: dict[str, Any]) -> Iterator[Notice]:
+    if backend.get("version") is not None:
+        backend["version"] = None
+        yield not_applicable("backend.version", "it is a label in optimum-benchmark, and the installed version runs")
+    if backend.get("name") != "pytorch":
+        return
+    arguments = _section(backend, "model_kwargs")
+    for key in ("device_map", "tp_plan", "quantization_config"):
+        if key in arguments and not backend.get(key):
+            backend[key] = arguments.pop(key)
+    for key in ("load_in_4bit", "load_in_8bit"):
+        if key in arguments and arguments.pop(key):
+            backend["quantization_config"] = {key: True, **_section(backend, "quantization_config")}
+    if backend.get("inter_op_num_threads") != backend.get("intra_op_num_threads"):
+        yield _translated(
+            "backend.intra_op_num_threads sets the threads inside an operator, as its name says. optimum-benchmark "
+            "swaps it with backend.inter_op_num_threads: swap the two values to get its setting."
+        )
+
+
+def _scenario_values(scenario: dict[str, Any]) -> Iterator[Notice]:
+    if _is(scenario.get("iterations"), 0):  # there: the duration alone decides
+        scenario["iterations"] = 1
+    arguments = _section(scenario, "generate_kwargs")
+    for key in ("max_length", "min_length"):
+        if arguments.pop(key, None) is not None:
+            yield not_applicable(f"scenario.generate_kwargs.{key}", "the number of new tokens decides the length")
+    for key in ("max_new_tokens", "min_new_tokens"):
+        if scenario.get("new_tokens") and arguments.get(key) not in (None, scenario["new_tokens"]):
+            del arguments[key]
+            yield not_applicable(f"scenario.generate_kwargs.{key}", "scenario.new_tokens wins, as in optimum-benchmark")
+    if _is(scenario.get("energy"), True) and all(_is(scenario.get(key), False) for key in ("latency", "memory")):
+        scenario["memory"] = True
+        yield _translated("Memory is measured, since energy is all that this config asks for and it is unavailable.")
+
+
+def _launcher_values(launcher: dict[str, Any]) -> Iterator[Notice]:
+    if launcher.get("name") == "inline":
+        if _is(launcher.get("device_isolation"), False):
+            del launcher["device_isolation"]
+        if launcher.get("device_isolation_action") is None:
+            launcher.pop("device_isolation_action", None)
+        for key in ("numactl", "numactl_kwargs"):
+            if launcher.pop(key, None):
+                yield not_applicable(f"launcher.{key}", "launcher=inline starts no process")
+    elif _is(launcher.get("numactl"), True) and not launcher.get("numactl_kwargs"):
+        launcher["numactl"] = False
+        yield not_applicable("launcher.numactl", "launcher.numactl_kwargs holds no policy")
+
+
+def translate(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Iterator[Notice]:
+    """Changes a point's plain config in place. `target_of` gives the `_target_` of a group's choice."""
+    in_its_style = [data.pop(MARK, False), *_targets(data, target_of)]
+    yield from _keys(data)
+    if any(in_its_style):
+        yield from _backend_values(_section(data, "backend"))
+        yield from _scenario_values(_section(data, "scenario"))
+        yield from _launcher_values(_section(data, "launcher"))
