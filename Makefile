@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Most of the libraries' modules are never imported, and compiling them all would double the time.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# pip would compile on one core, and the libraries' own tests too. A few of their files are not meant to compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib src || true
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: run setup test test-all lint docs gpu-wheels gpu-check
@@ -53,9 +54,11 @@ $(BIN)/python:
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing steadybench into .venv; the first time takes a few minutes."
 	$(INSTALL) .
+	@$(COMPILE)
 	@touch $@
 
 .venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing steadybench and every extra into .venv; the first time takes a few minutes."
 	$(INSTALL) ".[dev,deepspeed,onnx,slurm,torchao]"
+	@$(COMPILE)
 	@touch .venv/.core $@

@@ -11,10 +11,12 @@ from typing import Any
 from steadybench.errors import PointFailure
 from steadybench.files import locked
 
+_STARTED_IN = Path.cwd()  # a worker may move into its point's folder
+
 
 def root() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "steadybench")
-    return Path(os.environ.get("STEADYBENCH_CACHE") or base).expanduser().absolute()
+    return _STARTED_IN / Path(os.environ.get("STEADYBENCH_CACHE") or base).expanduser()
 
 
 def entry(kind: str, key: Any, build: Callable[[Path], object]) -> Path:

@@ -6,11 +6,13 @@ A job is a function that takes the session and returns JSON data. The parent nam
 import errno
 import faulthandler
 import logging
+import os
 import re
 import threading
 import traceback
 from typing import Any
 
+from steadybench import cache  # noqa: F401  (it notes the first working folder)
 from steadybench.channel import Channel
 from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
@@ -111,6 +113,8 @@ class _Service:
 
     def _open(self) -> Session:
         experiment = Experiment.from_dict(self._opening["experiment"])
+        if folder := self._opening["folder"]:
+            os.chdir(folder)
         size = getattr(experiment.launcher, "memory_limit", None)
         if size and self._opening["measured"]:
             self._limit = MemoryLimit(size, self._fail)

@@ -5,8 +5,8 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,24 @@ class InlineWorker(Worker):
     start_method = "inline"
 
     def __init__(self, experiment: Experiment, log: Path, report: Report) -> None:
-        self._log = Log(log)
+        self._log = Log(log.absolute())
+        self._folder = log.parent.absolute() if experiment.chdir else None
         self.session = Session(experiment, report, owns_process=False)
+        self._set_variables(experiment.launcher.env)
         if experiment.backend.device_ids is not None:
             torch = sys.modules.get("torch")
             if torch and torch.cuda.is_initialized():
+                self.session.cleanup.close()
                 raise PointFailure(
                     "backend.device_ids cannot take effect in a process that has started CUDA. Use launcher=process.",
                     "unsupported",
                 )
-            for name, value in device_variables(experiment.backend, os.environ).items():
-                self.session.cleanup.callback(_set_variable, name, os.environ.get(name))
-                _set_variable(name, value)
+            self._set_variables(device_variables(experiment.backend, os.environ))
+
+    def _set_variables(self, variables: Mapping[str, str | None]) -> None:
+        for name, value in variables.items():
+            self.session.cleanup.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
 
     @contextmanager
     def _chatter_to_log(self) -> Iterator[None]:
@@ -55,7 +61,7 @@ class InlineWorker(Worker):
             move_handlers(self._log, sys.stderr)
 
     def ask(self, job: str, **arguments: Any) -> list[Any]:
-        with self._chatter_to_log():
+        with self._chatter_to_log(), chdir(self._folder) if self._folder else nullcontext():
             try:
                 return [json.loads(json.dumps(locate(job)(self.session, **arguments)))]
             except Exception as error:

@@ -34,8 +34,7 @@ def device_variables(backend: BackendConfig, env: Mapping[str, str]) -> dict[str
 
 
 def worker_environment(experiment: Experiment) -> dict[str, str]:
-    given = getattr(experiment.launcher, "env", {})
-    merged = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **given}
+    merged = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **experiment.launcher.env}
     env = {name: value for name, value in merged.items() if value is not None}
     return env | device_variables(experiment.backend, env)
 

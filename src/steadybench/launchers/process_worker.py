@@ -69,7 +69,8 @@ class ProcessWorker(Worker):
                 os.close(descriptor)
         with suppress(EOFError, TimeoutError):  # the first `ask` meets the same end, and explains it
             self.pid = self._lifeline.receive(self.deadline)["pid"]
-            self.channel.send({"experiment": experiment.asked, "measured": measured})
+            folder = str(log.parent.absolute()) if experiment.chdir and measured else None
+            self.channel.send({"experiment": experiment.asked, "measured": measured, "folder": folder})
         isolated = measured and self.config.device_isolation
         self.isolation = Isolation(experiment, self.pid) if isolated and self.pid else None
 
