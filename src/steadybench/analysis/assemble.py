@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from steadybench import redact
-from steadybench.analysis import metrics, warnings
+from steadybench.analysis import metrics, quality, warnings
 from steadybench.config.experiment import Experiment
 from steadybench.result import Result, Trial
 from steadybench.system import environment
@@ -28,7 +28,7 @@ def assemble(
         settings=experiment.settings(),
         config=experiment.stored(),
         warnings=warnings.collect(measured, experiment.notices, getattr(experiment.scenario, "new_tokens", None)),
-        metrics={} if failure else metrics.compute(measured),
+        metrics={} if failure else metrics.compute(measured) | quality.compute(measured),
         trials=trials,
     )
     if not measured:

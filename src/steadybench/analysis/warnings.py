@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from steadybench import stats
+from steadybench.analysis import efficiency
 from steadybench.analysis.metrics import latencies
 from steadybench.result import Notice, Rank, Trial
 
@@ -100,4 +101,4 @@ def collect(trials: list[Trial], from_config: list[Notice], new_tokens: int | No
         for notice in _found(trial, new_tokens):
             if notice not in notices and notice["code"] not in earlier:
                 notices.append(notice)
-    return notices
+    return [*notices, *efficiency.notices(trials)]

@@ -103,7 +103,10 @@ class EvaluationConfig(ScenarioConfig):
 
     def resolve(self) -> Iterator[Notice]:
         if not self.dataset.path:
-            raise Unsupported("scenario=evaluation needs data. Set scenario.dataset.path to a file, folder or hub name.")
+            raise Unsupported(
+                "scenario=evaluation needs data. Set scenario.dataset.path to a file, folder or hub name."
+            )
+        self.dataset.require_present()
         if len(self.dataset.ref_keys or ()) > 1:
             raise Unsupported(
                 f"scenario.dataset.ref_keys={self.dataset.ref_keys} names several columns, and an example is scored "

@@ -1,5 +1,6 @@
 """What is measured, and for how long."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -37,13 +38,9 @@ def _generate_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_random_weights(experiment: "Experiment", what: str) -> None:
-    initialised = getattr(experiment.model, "init_method", None)
-    if getattr(experiment.backend, "no_weights", False):
-        raise Unsupported(f"{what} needs trained weights, and backend.no_weights makes random ones. Remove one of them.")
-    if initialised is not None and not getattr(initialised, "path", None):
+    if setting := experiment.model.random_because(experiment):
         raise Unsupported(
-            f"{what} needs trained weights, and model={experiment.model.name} has random ones. "
-            "Set model.init_method.path, or name a checkpoint with backend.model."
+            f"{what} needs trained weights, and {setting} gives random ones. Use a checkpoint's weights instead."
         )
 
 
@@ -92,7 +89,9 @@ class InferenceConfig(ScenarioConfig):
         False, "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md)."
     )
     drift_data: str | None = option(
-        None, "For `drift`: a text file with a passage on each line, or a folder of images. A built-in text.", local_path
+        None,
+        "For `drift`: a text file with a passage on each line, or a folder of images. A built-in text.",
+        local_path,
     )
     energy: bool = option(False, "Energy is not measured. True lists it as unavailable, with the reason.")
     forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
@@ -119,6 +118,10 @@ class InferenceConfig(ScenarioConfig):
                 yield not_applicable(f"scenario.{key}", "scenario.latency is false")
         if self.drift_data and not self.drift:
             yield not_applicable("scenario.drift_data", "scenario.drift is false")
+        elif self.drift_data and not os.path.exists(self.drift_data):
+            raise Unsupported(
+                f"scenario.drift_data={self.drift_data} was not found from {os.getcwd()}. Check the path."
+            )
 
     def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
         if self.drift:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from steadybench.analysis import quality as scores
 from steadybench.analysis.metrics import METRICS
 from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Row, places, varying_keys
-from steadybench.render import units
+from steadybench.render import quality, units
 from steadybench.render.document import Document, Line, Table
 from steadybench.render.point import notice_line
 from steadybench.result import Notice
@@ -19,9 +20,15 @@ _COLUMNS = {
     "memory.weights": "weights",
     "memory.peak": "peak",
     "memory.device_peak": "GPU peak",
+    **{name: name.removeprefix("quality.").replace("_", " ") for name in scores.METRICS},
+    "quality.kl": "KL",
 }
+_WHERE_THERE_IS_ROOM = {"efficiency.mfu": "MFU", "efficiency.mbu": "MBU"}
+_ROOM = 120  # characters
 _LONGEST_VALUE = 40
 _MOST_LISTED = 12
+
+Column = tuple[str, str, Callable[[int], str]]  # its header, its alignment, and each row's cell
 
 
 def setting_text(value: Any) -> str:
@@ -41,6 +48,8 @@ def _figure(row: Row, name: str) -> str:
     value = row.values.get(name)
     if value is None:
         return "n/a" if name in row.values else ""
+    if name in scores.METRICS:
+        return quality.figure(name, value)
     unit = METRICS[name].unit if name in METRICS else "s"
     return units.quantity(value, unit).removesuffix(f" {unit}" if "/" in unit else "")
 
@@ -93,17 +102,25 @@ def _noise_note(rows: list[Row]) -> Line:
     )
 
 
+def _width(columns: list[Column], rows: int) -> int:
+    return sum(max(len(header), *map(len, map(cell, range(rows)))) + 2 for header, _, cell in columns)
+
+
 def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence[str] = ()) -> Document:
     """`keys` are the settings to show; by default, those that vary. `extra` are more metrics to show."""
     keys = varying_keys(rows) if keys is None else keys
     ranking = places(rows) if len(rows) > 1 else {}
     wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, "forward.latency", "generate.latency")}
-    figures = [name for name in wanted if any(row.values.get(name) is not None for row in rows)]
+    # A score without a value is itself a finding.
+    present = {
+        name for row in rows for name, value in row.values.items() if value is not None or name in scores.METRICS
+    }
+    figures = [name for name in wanted if name in present]
 
     def rank(index: int) -> str:
         return f"{'≈' * ranking[index][1]}{ranking[index][0]}" if index in ranking else ""
 
-    columns: list[tuple[str, str, Callable[[int], str]]] = [("#", "r", lambda i: str(i + 1))]
+    columns: list[Column] = [("#", "r", lambda i: str(i + 1))]
     for key, name in zip(keys, short_names(keys), strict=True):
         columns.append((name, "l", lambda i, key=key: setting_text(rows[i].setting(key))))  # type: ignore[misc]
     if any(row.status != "ok" for row in rows):
@@ -114,6 +131,9 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
         columns.append(("rank", "r", rank))
     for name in figures:
         columns.append((wanted[name], "r", lambda i, name=name: _figure(rows[i], name)))  # type: ignore[misc]
+    for name, header in _WHERE_THERE_IS_ROOM.items():
+        if name in present and name not in wanted and _width(columns, len(rows)) + len(header) + 4 <= _ROOM:
+            columns.append((header, "r", lambda i, name=name: _figure(rows[i], name)))  # type: ignore[misc]
     table = Table([header for header, _, _ in columns], "".join(side for _, side, _ in columns))
     for index, row in enumerate(rows):
         table.rows.append([cell(index) for _, _, cell in columns])

@@ -1,63 +1,57 @@
 """The inference scenario: load, first call, warm-up, timed calls, then memory."""
 
-import gc
-import random
 import re
-from contextlib import suppress
-from typing import Any
-
-import numpy as np
-import torch
 
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
-from steadybench.config.schema import locate
 from steadybench.errors import Unsupported
-from steadybench.result import Call, CpuUse, Rank
-from steadybench.runtime import memory, ranks
-from steadybench.runtime.backends.base import Backend, Workload
+from steadybench.result import Call, Rank
+from steadybench.runtime import memory
+from steadybench.runtime.backends.base import Workload
 from steadybench.runtime.clocks import clock_for
-from steadybench.runtime.devices import choose_device, set_threads
 from steadybench.runtime.efficiency.record import record_work
 from steadybench.runtime.measure import Loop
-from steadybench.runtime.models.pretrained import Pretrained
-from steadybench.runtime.profile import record_profile
+from steadybench.runtime.models.source import Source
 from steadybench.runtime.scenarios.arguments import check_forward_kwargs
+from steadybench.runtime.scenarios.base import Scenario
 from steadybench.runtime.scenarios.generation import TimedGeneration, generate_kwargs
+from steadybench.runtime.scores.drift import Drift
 from steadybench.runtime.tasks.inputs import InputMaker
-from steadybench.runtime.tasks.registry import Task, choose_task
+from steadybench.runtime.tasks.registry import Task
 from steadybench.session import Progress, Session
-from steadybench.system import environment
 from steadybench.system.cpu import CpuWatch
 
 
-class Inference:
+class Inference(Scenario):
     """`run` is a whole trial. Its three parts can also be driven one at a time."""
 
     def __init__(self, session: Session) -> None:
         config = session.experiment.scenario
         assert isinstance(config, InferenceConfig)
-        self.session = session
+        super().__init__(session)
         self.config = config
-        self.calls: list[Call] = []
-        self.cpu: CpuUse | None = None
 
     def run(self) -> Rank:
-        self.start()
+        self._prepare()
+        # The reference is made before the load, so that the two models are never held together.
+        drift = Drift(self.backend, self.config) if self.config.drift else None
+        self._warm()
         if self.config.latency:
             self.measure()
         record = self.finish()
         # These make calls of their own, so they come after everything that they could disturb.
         if self.config.efficiency:
             record_work(self, record)
-        if self.config.profile:
-            record_profile(self, record)
+        if drift:
+            record["quality"] = drift.measure()
         return record
 
     def start(self) -> None:
         """Leaves the model loaded and warm, with `loop` ready to time it."""
         self._prepare()
+        self._warm()
+
+    def _warm(self) -> None:
         self._load()
-        self.session.cleanup.enter_context(self.backend.calling())
         self.call = self.backend.bind()
         self.clock = clock_for(self.backend.devices())
         workload = self.backend.workload
@@ -72,39 +66,7 @@ class Inference:
             0 if runs == "auto" and not self.config.latency else runs, self.first_call["latency"]
         )
 
-    def _prepare(self) -> None:
-        session, spec = self.session, self.session.experiment.backend
-        self._environment = environment.describe()
-        version = environment.installed_version(spec.distribution)
-        if spec.version not in (None, version, (version or "").partition("+")[0]):
-            raise Unsupported(
-                f"backend.version={spec.version}, but {spec.distribution} {version} is installed. Remove the key, "
-                "or point launcher.python at an environment that has that version."
-            )
-        device = choose_device(session)
-        set_threads(session)
-        self.ranks = ranks.join(session, device)
-        session.report(Progress("reading the model"))
-        source: Pretrained = locate(session.experiment.model.implementation)(session)
-        model_type = source.config.model_type
-        if spec.model_type not in (None, model_type):
-            raise Unsupported(f"backend.model_type={spec.model_type}, but the model is a {model_type}. Remove the key.")
-        task = choose_task(source, spec.task)
-        workload, maker = self._workload(source, task)
-        self.backend: Backend = locate(spec.implementation)(session, source, task, workload, device)
-        self.backend.prepare()
-        self._environment["model_files"] = source.fingerprint()
-        self._maker, self._shapes = maker, maker.shapes
-        self._resolved = {
-            "task": task.name,
-            "processor": maker.processor_name,
-            "library": "transformers",
-            "model_type": model_type,
-            "version": version,
-            "device": spec.device or device.type,
-        }
-
-    def _workload(self, source: Pretrained, task: Task) -> tuple[Workload, InputMaker]:
+    def _workload(self, source: Source, task: Task) -> Workload:
         config = self.config
         method = config.method if config.method != "auto" else "generate" if task.generates else "forward"
         if method == "generate" and not task.generates:
@@ -121,25 +83,9 @@ class Inference:
         for key in unused:
             self.session.note(f"scenario.{key}", f"the method is {method}")
         maker = InputMaker(self.session, source, config.input_shapes, new_tokens if method == "generate" else 0)
-        return Workload(method, maker.make(task), kwargs), maker
-
-    def reseed(self) -> None:
-        for seed in (random.seed, np.random.seed, torch.manual_seed):  # transformers' set_seed would import peft
-            seed(self.session.experiment.backend.seed)
-
-    def _load(self) -> None:
-        self.session.report(Progress("loading"))
-        self.reseed()
-        if self.session.owns_process:
-            # What the imports made is never garbage. Scanning it would put pauses of 100 ms and more into calls.
-            gc.freeze()
-        else:
-            if self.backend.device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats(self.backend.device)
-            with suppress(memory.Unavailable):
-                memory.reset_resident_peak()
-        self.ranks.start_together()
-        self._load_seconds, _ = clock_for([self.backend.device]).time(self.backend.load)
+        inputs = maker.make(task)
+        self._maker, self._shapes, self._processor = maker, maker.shapes, maker.processor_name
+        return Workload(method, inputs, kwargs)
 
     def _timed_forward(self) -> Call:
         return Call(latency=self.clock.time(self.call)[0])
@@ -171,36 +117,12 @@ class Inference:
         if self.config.memory:
             self.session.report(Progress("measuring memory"))
             probe.samples["memory.weights"] = [self.backend.weight_bytes()]
-            probe.run(self.call)
+            self.backend.measure_memory(probe, self.call)
         if self.config.energy:
             probe.unavailable["energy.total"] = (
                 "steadybench does not measure energy: sampling a power meter would disturb the timed calls"
             )
-        workload = self.backend.workload
-        timings = self.backend.timings()
-        effective: dict[str, Any] = self.backend.effective() | {
-            "world_size": self.ranks.world_size,
-            "task": self.backend.task.name,
-            "method": workload.method,
-            "input_shapes": self._shapes,
-        }
-        if workload.method == "generate":
-            effective["new_tokens"] = self.first_call["new_tokens"]
-        return Rank(
-            rank=self.ranks.rank,
-            method=workload.method,
-            batch_size=self._shapes["batch_size"],
-            load=self._load_seconds,
-            first_call=self.first_call,
-            warmup=self.warmup,
-            steady=self.steady,
-            calls=self.calls,
-            cpu=self.cpu,
-            memory=probe.samples,
-            unavailable=probe.unavailable,
-            timings=timings,
-            resolved=self._resolved,
-            effective=effective,
-            environment=self._environment,
-            warnings=self.session.warnings,
-        )
+        record = self._record(probe.samples, probe.unavailable)
+        if record["method"] == "generate":
+            record["effective"]["new_tokens"] = self.first_call["new_tokens"]
+        return record

@@ -1,0 +1,1 @@
+"""Real examples: from files or the hub to a model's inputs."""

@@ -1,0 +1,1 @@
+"""Scores on labelled data, and drift from the float32 model."""
