@@ -23,7 +23,7 @@ ONE_PAIR = ("--budget", "0.001")
 
 @pytest.fixture
 def gate(bench, known, tmp_path, monkeypatch):
-    monkeypatch.setattr(match, "_MOST_TURNS", 4)
+    monkeypatch.setattr(match, "MOST_TURNS", 4)
 
     def run(candidate, *more):
         outcome = bench("gate", "--candidate", candidate, *known, "--json", tmp_path / "v.json", *more)

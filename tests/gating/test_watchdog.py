@@ -46,3 +46,15 @@ def test_the_timeout_counts_only_the_sides_own_time():
         time.sleep(0.01)
     with pytest.raises(PointFailure, match=r"launcher\.timeout"), watchdog.watching("timed calls", 0.01):
         time.sleep(30)
+
+
+def test_a_side_that_waits_for_its_errand_is_neither_idle_nor_out_of_time(compiler):
+    watchdog = Watchdog(0.2, 0.3, compiles=False)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
+        errand = [compiler]
+        watchdog.new_worker(idle.pid, lambda: errand[0])
+        with watchdog.watching("exporting"):
+            time.sleep(0.7)
+        errand[0] = None
+        with pytest.raises(PointFailure), watchdog.watching("first call"):
+            time.sleep(30)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
-from steadybench.gating.criteria import Criteria
 from steadybench.gating.stored import compare
 from steadybench.render import document
 from steadybench.render.verdict import describe
@@ -27,12 +26,12 @@ def main(arguments: list[str]) -> int:
     )
     judging.add_arguments(parser)
     options = parser.parse_intermixed_args(arguments)
-    criteria = Criteria.parse(options.threshold, options.metric)
+    criteria = judging.criteria_of(options)
     judging.check_files(options)
     verdict = compare(
         Path(options.baseline).expanduser(), Path(options.candidate).expanduser(), criteria, options.ignore
     )
     report = describe(verdict, "Trials")
-    judging.write_files(options, verdict, report)
+    judging.write_files(options, verdict.to_dict(), report)
     document.show(report, sys.stdout)
     return verdict.exit_code

@@ -34,7 +34,8 @@ of processes, until the verdict is clear or the budget ends. KEY=VALUE applies t
 examples:
   bench gate backend.model=distilbert/distilgpt2 --candidate 'backend.torch_dtype=bfloat16'
   bench gate backend.model=distilbert/distilgpt2 --baseline 'launcher.python=../old/.venv'
-  bench gate -cn mine --baseline 'launcher.env.PYTHONPATH=base/src' --candidate 'launcher.env.PYTHONPATH=src'"""
+  bench gate -cn mine --baseline 'launcher.env.PYTHONPATH=base/src' --candidate 'launcher.env.PYTHONPATH=src'
+  bench gate -cn mine scenario.drift=true --candidate 'quantization=bnb_nf4' --floor quality.agreement=90%"""
 
 
 def _seconds(text: str) -> float:
@@ -97,8 +98,8 @@ def _matchups(shared: "Grid", options: argparse.Namespace, criteria: Criteria) -
 def _report(options: argparse.Namespace, gate: Gate, experiment: Experiment) -> None:
     report = describe(gate.verdict, "Pairs")
     judging.write(gate.folder / "verdict.json", store.encode(gate.verdict.to_dict()))
-    judging.write_files(options, gate.verdict, report)
-    report.append(document.Line(f"Raw pairs: {gate.folder}", "dim"))
+    judging.write_files(options, gate.verdict.to_dict(), report)
+    report.append(document.Line(f"Raw data: {gate.folder}", "dim"))
     if experiment.log_report:
         store.log_report(experiment.folder, "bench gate", document.plain(report))
     if experiment.print_report or gate.verdict.exit_code:
@@ -107,7 +108,7 @@ def _report(options: argparse.Namespace, gate: Gate, experiment: Experiment) -> 
 
 def main(arguments: list[str]) -> int:
     options = _options(arguments)
-    criteria = Criteria.parse(options.threshold, options.metric)
+    criteria = judging.criteria_of(options)
     criteria.require_known()
 
     from steadybench.compose.cluster import launcher_kind

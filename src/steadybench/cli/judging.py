@@ -1,13 +1,14 @@
-"""The flags and the outputs that `bench gate` and `bench compare` share."""
+"""The flags and the outputs that `bench gate` and `bench compare` share. `bench tradeoff` writes files alike."""
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from steadybench import redact, store
 from steadybench.cli.arguments import Parser
 from steadybench.errors import ConfigError
 from steadybench.files import write_atomically
-from steadybench.gating.verdict import Verdict
+from steadybench.gating.criteria import Criteria
 from steadybench.render import document
 
 EXIT_CODES = "Exit codes: 0 pass, 1 a regression or a side failed, 2 refused, 3 inconclusive, 130 interrupted."
@@ -16,8 +17,24 @@ EXIT_CODES = "Exit codes: 0 pass, 1 a regression or a side failed, 2 refused, 3 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--threshold", default="5%", metavar="PERCENT", help="how much worse is too much (5%%)")
     parser.add_argument(
-        "--metric", action="append", default=[], metavar="NAME[=PERCENT]", help="judge only these; repeatable"
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME[=PERCENT]",
+        help="judge only these; repeatable. quality.accuracy=1%% may lose 1%% of the baseline, =1pt one point",
     )
+    for flag, example in (("--floor", "at least this: quality.f1=0.9"), ("--ceiling", "at most this: quality.kl=0.01")):
+        parser.add_argument(
+            flag, action="append", default=[], metavar="SCORE=VALUE", help=f"the candidate must score {example}"
+        )
+    add_file_arguments(parser)
+
+
+def criteria_of(options: argparse.Namespace) -> Criteria:
+    return Criteria.parse(options.threshold, options.metric, options.floor, options.ceiling)
+
+
+def add_file_arguments(parser: Parser) -> None:
     for flag, purpose in (("--markdown", "for a job summary or a pull request"), ("--json", "for scripts")):
         parser.add_argument(flag, type=lambda text: Path(text).expanduser(), metavar="FILE", help=f"write it {purpose}")
 
@@ -43,8 +60,8 @@ def write(path: Path, data: bytes) -> None:
             write_atomically(path, data)
 
 
-def write_files(options: argparse.Namespace, verdict: Verdict, report: document.Document) -> None:
+def write_files(options: argparse.Namespace, data: dict[str, Any], report: document.Document) -> None:
     if options.json:
-        write(options.json, store.encode(verdict.to_dict()))
+        write(options.json, store.encode(data))
     if options.markdown:
         write(options.markdown, redact.scrub(document.markdown(report)).encode())

@@ -1,5 +1,6 @@
 """The run file of `bench tradeoff`, and its overrides."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,12 @@ from steadybench.errors import ConfigError
 
 def read(path: Path, lines: Sequence[str]) -> RunFile:
     """Raises ConfigError."""
-    written = overridden(read_yaml(path), lines)
+    written = read_yaml(path)
+    dataset = written.get("dataset")
+    if isinstance(dataset, dict) and isinstance(name := dataset.get("path"), str) and name:
+        beside = os.path.join(path.parent, name)  # a folder of data, which `read_yaml` cannot tell from a hub name
+        dataset["path"] = beside if os.path.isdir(beside) and not os.path.exists(name) else name
+    written = overridden(written, lines)
     setup_globals()
     with explained(lambda group: []):
         data: Any = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from steadybench import redact, store
+from steadybench.analysis.assemble import assemble
 from steadybench.analysis.metrics import definition
-from steadybench.gating import pairs
+from steadybench.config.experiment import Experiment
+from steadybench.files import write_atomically
+from steadybench.gating import pairs, quality
 from steadybench.gating.contrast import contrast, output_difference
 from steadybench.gating.criteria import Criteria
 from steadybench.gating.evidence import Evidence
@@ -18,7 +22,7 @@ from steadybench.gating.matchups import Matchup, notices
 from steadybench.gating.player import Player, SideFailure
 from steadybench.gating.verdict import BASELINE, CANDIDATE, SIDES, Failure, Verdict
 from steadybench.launchers.base import Launchers
-from steadybench.result import Notice
+from steadybench.result import Notice, Rank, Result
 from steadybench.runner import Observer, exclusive_device
 from steadybench.session import Progress
 
@@ -72,25 +76,74 @@ class Gate:
         self.verdict.refused = not self.verdict.comparisons and failed == {(side, "unsupported") for side in SIDES}
 
     def _point(self, matchup: Matchup, folder: Path, launchers: Launchers, observer: Observer) -> None:
+        def players_of(sides: dict[str, Experiment]) -> dict[str, Player]:
+            logs, patience = {side: folder / f"{side}.log" for side in SIDES}, self._limits.hang_after
+            return {
+                side: Player(side, sides[side], launchers, logs[side], observer.progress, patience) for side in SIDES
+            }
+
+        criteria = self._criteria
+        scored = (matchup.evaluates or matchup.drifts) and bool(criteria.scores or not criteria.named)
+        played = bool(criteria.costs) or not (criteria.named or matchup.evaluates)
+        shares = len(self._matchups) * max(1, scored + played)  # scores and costs each get half of a point's share
+        place: dict[str, Any] = {"point": matchup.label, "folder": str(folder), "pairs": 0, "seconds": 0}
+        self.verdict.points.append(place)
+        if not scored and (matchup.evaluates or matchup.drifts):
+            key = "scenario=evaluation" if matchup.evaluates else "scenario.drift"
+            self.verdict.remarks_on(matchup.label)("not_applicable", f"{key} was not judged: --metric names no score.")
+        if scored:
+            if not (results := self._score(matchup, folder, players_of(matchup.sides))):
+                return
+            judged = max(1, len(quality.losses(criteria, results)))
+            quality.judge(self.verdict, matchup.label, results, criteria, shares * judged)
+            if not played:
+                contrast(self.verdict, matchup.label, *(vars(result) for result in results.values()))
+        if played:
+            self._play(matchup, place, players_of(matchup.timed), Evidence(matchup.label, criteria, shares), observer)
+
+    def _fail(self, matchup: Matchup, failure: SideFailure, player: Player) -> None:
+        message = redact.scrub(f"{failure} (Log: {player.log})")
+        self.verdict.failures.append(Failure(matchup.label, failure.side, failure.status, message))
+
+    def _score(self, matchup: Matchup, folder: Path, players: dict[str, Player]) -> dict[str, Result] | None:
+        """A score repeats, so one trial of each side is enough."""
+        results = {}
+        for side, player in players.items():
+            try:
+                results[side] = assemble(matchup.sides[side], [], [player.score()])
+            except SideFailure as failure:
+                self._fail(matchup, failure, player)
+                continue
+            path, data = folder / f"{side}.json", store.encode(results[side].to_dict())
+            with store.writing(path, rescue=data):
+                write_atomically(path, data)
+        if len(results) < len(players):
+            return None
+        self._pass_on_warnings(matchup, {side: result.trials[0]["ranks"] for side, result in results.items()})
+        return results
+
+    def _play(
+        self,
+        matchup: Matchup,
+        place: dict[str, Any],
+        players: dict[str, Player],
+        evidence: Evidence,
+        observer: Observer,
+    ) -> None:
         limits, remark = self._limits, self.verdict.remarks_on(matchup.label)
-        players = {
-            side: Player(side, experiment, launchers, folder, observer.progress, limits.hang_after)
-            for side, experiment in matchup.sides.items()
-        }
-        named = [definition(name) for name in self._criteria.named]
+        named = [definition(name) for name in self._criteria.costs]
         timed = all(s.latency for s in matchup.scenarios) and (not named or any(m.method for m in named))
         memory = not named or any(metric.unit == "B" for metric in named)
         apart = "--alternate was given" if limits.alternate else matchup.why_apart()
         match = Match(list(players.values()), timed, memory, apart, remark)
-        evidence = Evidence(matchup.label, self._criteria, len(self._matchups))
         seconds: list[float] = []  # of each pair, without what only the first one pays
         pair_seconds = 0.0
         try:
             while not seconds or (not evidence.is_enough() and sum(seconds) + pair_seconds <= limits.budget):
                 pair = match.play()
-                pairs.save(folder, len(seconds) + 1, pair)
+                pairs.save(Path(place["folder"]), len(seconds) + 1, pair)
                 evidence.add(pair)
-                self._pass_on_warnings(matchup, pair, remark)
+                self._pass_on_warnings(matchup, {side: pair["sides"][side]["ranks"] for side in SIDES})
                 if not seconds:
                     self._contrast(matchup, pair, remark)
                 seconds.append(pair["seconds"] - (0 if seconds else sum(p.one_off_seconds for p in players.values())))
@@ -99,20 +152,17 @@ class Gate:
                 observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
         except SideFailure as failure:
             for found in sorted(_with_other_side(failure, players), key=lambda each: each.side):
-                message = redact.scrub(f"{found} (Log: {players[found.side].log})")
-                self.verdict.failures.append(Failure(matchup.label, found.side, found.status, message))
+                self._fail(matchup, found, players[found.side])
         finally:
             self.verdict.comparisons += evidence.comparisons(pair_seconds)
-            self.verdict.points.append(
-                {"point": matchup.label, "folder": str(folder), "pairs": len(seconds), "seconds": sum(seconds)}
-            )
+            place |= {"pairs": len(seconds), "seconds": sum(seconds)}
             for message in evidence.hidden_slowdowns():
                 remark("means_disagree", message)
 
-    @staticmethod
-    def _pass_on_warnings(matchup: Matchup, pair: pairs.Pair, remark: Callable[[str, str], None]) -> None:
+    def _pass_on_warnings(self, matchup: Matchup, ranks: dict[str, list[Rank]]) -> None:
+        remark = self.verdict.remarks_on(matchup.label)
         found: dict[str, list[Notice]] = {
-            side: [*notices(experiment), *(n for rank in pair["sides"][side]["ranks"] for n in rank["warnings"])]
+            side: [*notices(experiment), *(n for rank in ranks[side] for n in rank["warnings"])]
             for side, experiment in matchup.sides.items()
         }
         for side in SIDES:
@@ -128,6 +178,9 @@ class Gate:
             for start in [{"start_method": side["start_method"]}]
         ]
         contrast(self.verdict, matchup.label, *facts)
+        if matchup.evaluates:
+            shapes = ", ".join(f"{key} {size}" for key, size in facts[1]["effective"]["input_shapes"].items() if size)
+            remark("random_inputs", f"Times and memory are of forward calls on random inputs ({shapes}).")
         if old["settings"] == new["settings"]:
             remark("same_sides", "Both sides have the same settings, so this gate shows only the machine's noise.")
         if "output" in old and "output" in new and (how := output_difference(old["output"], new["output"])):

@@ -10,16 +10,21 @@ from steadybench.gating.pairs import SCHEMA_VERSION, Pair
 from steadybench.gating.player import Player, SideFailure
 from steadybench.system import cgroup
 
-_MOST_TURNS = 20
+MOST_TURNS = 20
 _TURN_SECONDS = 3.0  # of all the turns of a pair, unless its workers took longer than this to start
 _BUSY_CORES = 0.1
 
 
+def burst_for(call_seconds: float) -> int:
+    """Enough calls to outlast the cold caches after a switch."""
+    return 3 if call_seconds < 0.1 else 2 if call_seconds < 1 else 1
+
+
 def schedule(call_seconds: float, start_seconds: float) -> tuple[int, int]:
-    """The calls in a burst, and an even number of turns. A burst outlasts the cold caches after a switch."""
-    burst = 3 if call_seconds < 0.1 else 2 if call_seconds < 1 else 1
+    """The calls in a burst, and an even number of turns."""
+    burst = burst_for(call_seconds)
     affordable = max(_TURN_SECONDS, start_seconds) / (2 * burst * call_seconds)
-    return burst, min(_MOST_TURNS, max(2, 2 * round(affordable / 2)))
+    return burst, min(MOST_TURNS, max(2, 2 * round(affordable / 2)))
 
 
 def has_room_for(held: int) -> bool:
@@ -89,6 +94,10 @@ class Match:
         burst, turns = schedule(sum(player.call_seconds for player in players) / len(players), start_seconds)
         return burst, turns if self._timed else 0
 
+    def _turn(self, player: Player, burst: int, done: float) -> None:
+        """`done` is the share of the pair's turns that this one completes."""
+        player.burst(burst)
+
     def _together(self, pair: Pair) -> None:
         with ExitStack() as stack:
             for player in self._order:
@@ -104,10 +113,10 @@ class Match:
             orders = [self._order, self._order[::-1]] * (turns // 2)
             self._random.shuffle(orders)
             pair["first_in_turn"] = [order[0].side for order in orders]
-            for order in orders:
+            for turn, order in enumerate(orders, 1):
                 for player in order:
                     self._pause(player, False)
-                    player.burst(pair["burst"])
+                    self._turn(player, pair["burst"], turn / turns)
                     self._pause(player, True)
             for player in self._order:
                 self._pause(player, False)
@@ -132,6 +141,6 @@ class Match:
             with player.playing(self._memory):
                 if turns is None:
                     pair["burst"], turns = self._schedule([player])
-                for _ in range(turns):
-                    player.burst(pair["burst"])
+                for turn in range(1, turns + 1):
+                    self._turn(player, pair["burst"], turn / turns)
                 pair["sides"][player.side] = player.finish(with_output=not self._played)

@@ -10,12 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from steadybench.analysis.assemble import timestamp
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.errors import PointFailure
 from steadybench.gating.pairs import Side
 from steadybench.gating.watchdog import Watchdog
 from steadybench.launchers.base import Launchers, Report
+from steadybench.result import Trial
 from steadybench.session import Progress
 
 _JOBS = "steadybench.runtime.turns"
@@ -29,9 +31,9 @@ class SideFailure(Exception):
 
 class Player:
     def __init__(
-        self, side: str, experiment: Experiment, launchers: Launchers, folder: Path, report: Report, patience: float
+        self, side: str, experiment: Experiment, launchers: Launchers, log: Path, report: Report, patience: float
     ) -> None:
-        self.side, self.log = side, folder / f"{side}.log"
+        self.side, self.log = side, log
         self._launchers, self._report = launchers, report
         self._settings = experiment.settings()
         self._experiment = copy.copy(experiment)
@@ -63,14 +65,29 @@ class Player:
             return self._worker.ask(f"{_JOBS}.{job}", **arguments)
 
     @contextmanager
+    def _fresh_worker(self) -> Iterator[None]:
+        self._watchdog.new_worker(None)
+        with self._step("starting"):
+            self._worker = worker = self._launchers.start(self._experiment, self.log, self._progress)
+        with worker:
+            pid = getattr(worker, "pid", None) or os.getpid()
+            self._watchdog.new_worker(pid, lambda: getattr(worker, "aside_pid", None))
+            yield
+
+    def score(self) -> Trial:
+        """One trial in a worker of its own, for its scores and not its times."""
+        trial = Trial(status="ok", error=None, started_at=timestamp(), seconds=0, start_method="", ranks=[])
+        started = time.monotonic()
+        with self._fresh_worker():
+            trial["start_method"], trial["ranks"] = self._worker.start_method, self._ask("score", "starting")
+        trial["seconds"], self.has_run = time.monotonic() - started, True
+        return trial
+
+    @contextmanager
     def playing(self, memory: bool) -> Iterator[None]:
         """A fresh worker, loaded and warm."""
         started, self.ready = time.monotonic(), []
-        self._watchdog.new_worker(None)
-        with self._step("starting"):
-            self._worker = self._launchers.start(self._experiment, self.log, self._progress)
-        with self._worker:
-            self._watchdog.new_worker(getattr(self._worker, "pid", None) or os.getpid())
+        with self._fresh_worker():
             self.ready = self._ask("begin", "starting", memory=memory)
             self.start_seconds = time.monotonic() - started
             self.one_off_seconds = self.one_off_seconds or self.start_seconds
@@ -83,6 +100,9 @@ class Player:
 
     def burst(self, calls: int) -> None:
         self._ask("burst", "timed calls", calls * self.call_seconds, calls=calls)
+
+    def stint(self, calls: int, seconds: float) -> None:
+        self._ask("stint", "timed calls", calls=calls, seconds=seconds)
 
     def idle_cores(self) -> float:
         return float(max(self._ask("idle_cores", "resting", self.call_seconds)))

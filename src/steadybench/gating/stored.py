@@ -8,9 +8,9 @@ from statistics import fmean
 from steadybench import store
 from steadybench.analysis.metrics import definition
 from steadybench.errors import StoreError
-from steadybench.gating import rule
+from steadybench.gating import quality, rule
 from steadybench.gating.contrast import changed, contrast
-from steadybench.gating.criteria import Criteria, why_unlike, why_unmeasured
+from steadybench.gating.criteria import Criteria, is_score, why_unlike, why_unmeasured
 from steadybench.gating.pairing import labels, newest, pair_up
 from steadybench.gating.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict
 from steadybench.result import Result
@@ -49,7 +49,9 @@ def _read(place: Path, side: str, verdict: Verdict) -> list[Result]:
         except StoreError as error:
             verdict.failures.append(Failure(path.parent.name, side, "error", f"{error} Measure its point again."))
         else:
-            results[-1].trials = []  # the metrics hold each trial's figure, and a large sweep must fit in memory
+            # The metrics hold each trial's figure, and a large sweep must fit in memory. Scores are paired later,
+            # from the file.
+            results[-1].trials = []
     kept = newest(results)
     if len(kept) < len(results):
         verdict.remarks_on("")("repeated_point", f"{place} holds some points several times. The newest was used.")
@@ -78,7 +80,12 @@ def _judge_point(verdict: Verdict, point: str, sides: dict[str, Result], criteri
     contrast(verdict, point, *(vars(result) for result in sides.values()))
     metrics = {side: result.metrics for side, result in sides.items()}
     names = criteria.chosen(metrics.values(), [result.effective.get("method") for result in sides.values()])
-    shares = points * max(1, sum(definition(name).unit != "B" for name in names))
+    if all(result.effective.get("method") == "evaluation" for result in sides.values()):
+        names = [name for name in names if any(name in found for found in metrics.values())]  # it times no call
+    shares = points * max(1, sum(definition(name).unit != "B" for name in [*names, *quality.losses(criteria, sides)]))
+    if any(is_score(name) for found in metrics.values() for name in found):
+        whole = {side: store.read(result.path) for side, result in sides.items() if result.path}
+        quality.judge(verdict, point, whole, criteria, shares)
     for name in names:
         found = Comparison(point=point, metric=name, threshold=criteria.threshold_of(name), unit=definition(name).unit)
         verdict.comparisons.append(found)

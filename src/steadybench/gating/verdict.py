@@ -7,7 +7,7 @@ from typing import Any
 
 from steadybench.analysis.metrics import definition
 from steadybench.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_INTERRUPTED, EXIT_OK, EXIT_REFUSED
-from steadybench.gating.criteria import Criteria
+from steadybench.gating.criteria import Criteria, is_score, what_gives
 from steadybench.gating.rule import Estimate
 
 SCHEMA_VERSION = 1
@@ -28,9 +28,11 @@ class Comparison:
     unit: str = ""
     baseline: float | None = None
     candidate: float | None = None
-    count: int = 0  # pairs, or the trials of the side with fewer
+    count: int = 0  # pairs, the trials of the side with fewer, or a score's examples
     reason: str | None = None
     more_seconds: float | None = None  # what an inconclusive gate would still need
+    allowed: float | None = None  # of a score: the threshold in the score's own unit
+    bound: float | None = None  # a floor or a ceiling; such a comparison has no change and no threshold
 
 
 class Scale:
@@ -122,10 +124,14 @@ class Verdict:
     def account_for(self, criteria: Criteria) -> None:
         """A metric that was asked for by name, and that no point has, must not pass in silence."""
         judged = {comparison.metric for comparison in self.comparisons}
-        for name, threshold in criteria.named.items():
+        for name in dict.fromkeys([*criteria.named, *criteria.bounds]):
             if name not in judged and not (self.failures or self.interrupted):
-                reason = f"No point has it, because it needs scenario.method={definition(name).method}."
-                self.comparisons.append(Comparison(point="", metric=name, threshold=threshold, reason=reason))
+                method = definition(name).method
+                needs = f"scenario.method={method}" if method else "scenario=inference"
+                reason = f"No point has it, because it needs {what_gives(name) if is_score(name) else needs}."
+                found = Comparison(point="", metric=name, threshold=criteria.named.get(name, 0), reason=reason)
+                found.bound = None if name in criteria.named else criteria.bounds[name]
+                self.comparisons.append(found)
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "exit_code": self.exit_code, **asdict(self)}

@@ -6,12 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from steadybench.analysis.metrics import definition
+from steadybench.analysis.quality import SHARES
+from steadybench.gating.criteria import is_score
 from steadybench.gating.verdict import Comparison, Verdict
 from steadybench.render import units
 from steadybench.render.document import Document, Line, Table
+from steadybench.render.quality import figure
 
 _STYLES = {"regression": "red", "inconclusive": "yellow", "improvement": "green", "pass": ""}
-_NOTES = ("not_applicable", "same_sides", "new_point", "not_side_by_side")
+_NOTES = ("not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs")
 _WIDEST_CELL = 60
 _MOST_NAMED = 3
 
@@ -39,17 +43,29 @@ def _headline(verdict: Verdict) -> Line:
     return Line(f"{verdict.verdict.capitalize()}: {', '.join(parts) or 'nothing was judged'}", style)
 
 
+def _value(found: Comparison, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return figure(found.metric, value) if is_score(found.metric) else units.quantity(value, found.unit)
+
+
+def _threshold(found: Comparison) -> str:
+    if found.bound is not None:
+        return f"at {'least' if definition(found.metric).higher_is_better else 'most'} {_value(found, found.bound)}"
+    if found.allowed is not None and found.metric in SHARES:
+        return f"{100 * found.threshold:.3g}% ({100 * found.allowed:.3g} pt)"
+    return f"{100 * found.threshold:g}%"
+
+
 def _row(found: Comparison) -> list[str]:
-    values = [
-        "-" if value is None else units.quantity(value, found.unit) for value in (found.baseline, found.candidate)
-    ]
     return [
         found.metric,
-        *values,
+        _value(found, found.baseline),
+        _value(found, found.candidate),
         "-" if found.change is None else _percent(found.change),
         " to ".join(map(_percent, found.interval)) if found.interval else "-",
-        f"{100 * found.threshold:g}%",
-        str(found.count or "-"),
+        _threshold(found),
+        units.counted(found.count, "example") if found.count and is_score(found.metric) else str(found.count or "-"),
         found.verdict,
     ]
 

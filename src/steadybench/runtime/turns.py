@@ -1,4 +1,4 @@
-"""The jobs of a worker that takes turns with another, in a gate."""
+"""The jobs of a worker that takes turns with another, in a gate or a tradeoff."""
 
 import hashlib
 import math
@@ -12,9 +12,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from steadybench.config.scenario import InferenceConfig
+from steadybench.config.schema import locate
+from steadybench.result import Rank
 from steadybench.runtime.scenarios.inference import Inference
 from steadybench.session import Session
-from steadybench.system import cgroup
+from steadybench.system import processes
+from steadybench.system.cpu import CpuWatch
 
 # Both sides go on warming alike during the turns, and the median over the turns ignores the early ones.
 _WARMUP_CALLS = 2
@@ -24,6 +28,17 @@ _SAMPLE_VALUES = 256
 
 class _Turns(Inference):
     timing: ExitStack
+    stints: list[int]  # the calls in each
+
+
+def score(session: Session) -> Rank:
+    """A trial for its scores. One that measures drift makes no more timed calls than it must."""
+    config = session.experiment.scenario
+    if isinstance(config, InferenceConfig):
+        config.warmup_runs = 0
+        config.latency = config.memory = config.efficiency = config.profile = False
+    record: Rank = locate(config.implementation)(session).run()
+    return record
 
 
 def begin(session: Session, memory: bool) -> dict[str, Any]:
@@ -34,9 +49,10 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
     if config.warmup_runs == "auto":
         config.warmup_runs = _WARMUP_CALLS
     scenario.start()
+    scenario.stints = []
     scenario.timing = session.cleanup.enter_context(ExitStack())
     scenario.timing.enter_context(scenario.backend.watching())
-    anonymous = cgroup.counters(cgroup.read("/proc/self/status")).get("RssAnon", 0) * 1024
+    anonymous = processes.own_memory("RssAnon")
     return {
         "host": platform.node(),
         "pid": os.getpid(),
@@ -51,6 +67,20 @@ def burst(session: Session, calls: int) -> None:
     scenario.calls += [scenario.loop.call() for _ in range(calls)]
 
 
+def stint(session: Session, calls: int, seconds: float) -> None:
+    """A turn of at least this many calls, which goes on until the calls of all turns so far have taken `seconds`."""
+    scenario: _Turns = session.scenario
+    watch = CpuWatch()
+    made = scenario.loop.measure(calls, max(0, seconds - sum(call["latency"] for call in scenario.calls)))
+    use: Any = watch.use()
+    before: Any = scenario.cpu or {}
+    for key in before.keys() - {"cores"}:
+        use[key] = None if None in (use[key], before[key]) else use[key] + before[key]
+    scenario.cpu = use
+    scenario.calls += made
+    scenario.stints.append(len(made))
+
+
 def idle_cores(session: Session) -> float:
     """How much of a core this process uses while it has nothing to do."""
     time.sleep(_SETTLE_SECONDS)
@@ -63,6 +93,8 @@ def finish(session: Session, with_output: bool) -> dict[str, Any]:
     scenario: _Turns = session.scenario
     scenario.timing.close()
     record = scenario.finish()  # first, so that sampling the output is not in the memory peak
+    if scenario.stints:
+        record["turns"] = {"calls": scenario.stints}
     return {"record": record, "output": sample_output(scenario) if with_output else None}
 
 

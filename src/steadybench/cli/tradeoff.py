@@ -1,0 +1,84 @@
+"""`bench tradeoff`: a model and its quantized form side by side."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from steadybench import redact, store
+from steadybench.cli import judging
+from steadybench.cli.arguments import Parser
+from steadybench.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, StoreError
+from steadybench.launchers.base import Launchers
+from steadybench.render import document
+from steadybench.render.progress import progress_on
+from steadybench.render.tradeoff import describe
+
+if TYPE_CHECKING:
+    from steadybench.tradeoff.summary import Findings
+
+_DESCRIPTION = """\
+Score and time a transformers model and its int8 form in ONNX Runtime, and print one table of
+quality, speed and size. docs/tradeoff.md explains the run file. KEY=VALUE overrides any of its keys.
+
+examples:
+  bench tradeoff examples/tradeoff/text_classification.yaml
+  bench tradeoff run.yaml quantization_approach=static 'batch_sizes=[1,8]' threads=4
+  bench tradeoff run.yaml output_dir=runs/int8 resume=true --markdown table.md"""
+_EXIT_CODES = "Exit codes: 0 all measured, 1 a side failed, 2 refused, 130 interrupted."
+
+
+def _options(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser("bench tradeoff", _DESCRIPTION, _EXIT_CODES)
+    parser.add_argument("file", metavar="RUN.yaml", help="the run file")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="set a key of the run file")
+    judging.add_file_arguments(parser)
+    options = parser.parse_intermixed_args(arguments)
+    if "=" in options.file and not Path(options.file).exists():
+        parser.error("Give the run file first, and the overrides after it")
+    return options
+
+
+def _report(options: argparse.Namespace, findings: "Findings") -> None:
+    run, folder, data = findings.plan.run, findings.plan.folder, findings.to_dict()
+    report = describe(data)
+    judging.write(folder / "tradeoff.json", store.encode(data))
+    judging.write_files(options, data, report)
+    report.append(document.Line(f"Results: {folder}", "dim"))
+    if run.log_report:
+        store.log_report(folder, shlex.join(findings.command), document.plain(report))
+    if not (data["scores"] and run.print_report):
+        document.show([line for line in report if isinstance(line, document.Line) and "red" in line.style], sys.stderr)
+    else:
+        document.show(report, sys.stdout)
+
+
+def main(arguments: list[str]) -> int:
+    options = _options(arguments)
+
+    from steadybench.compose import run_file
+    from steadybench.tradeoff.run import run
+    from steadybench.tradeoff.sides import plan
+    from steadybench.tradeoff.summary import Findings
+
+    path = Path(options.file).expanduser()
+    with run_file.naming_the_line(path, options.overrides):
+        steps = plan(run_file.read(path, options.overrides))
+    judging.check_files(options)
+    lines = [redact.scrub_override(line) for line in options.overrides if not line.startswith("resume=")]
+    findings = Findings(steps, ["bench", "tradeoff", options.file, *lines])
+    try:
+        with progress_on(sys.stderr) as observer, Launchers(many=True) as launchers:
+            run(findings, launchers, observer)
+    except (KeyboardInterrupt, StoreError) as stop:
+        findings.interrupted = True
+        stop.add_note(f"Nothing stored is lost. To go on:\n  {shlex.join([*findings.command, 'resume=true'])}")
+        raise
+    finally:
+        if findings.scored:
+            _report(options, findings)
+    if not findings.failures:
+        return EXIT_OK
+    refused = all(result.status == "unsupported" for result in findings.scored.values())
+    return EXIT_REFUSED if refused else EXIT_FAILED

@@ -1,0 +1,1 @@
+"""`bench tradeoff`: what quantizing a model buys, and what it costs."""
