@@ -1,8 +1,4 @@
-"""Hands points to Hydra's submitit plug-in: a Slurm cluster, or its local stand-in.
-
-Each job runs the ordinary runner on one point and writes to the same store. The plug-in pickles and logs what it
-is given, so it gets only the point's number; secrets reach the job through its environment.
-"""
+"""Runs points as jobs of Hydra's submitit plug-in: on a Slurm cluster, or its local stand-in."""
 
 import json
 import os
@@ -10,68 +6,33 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
-
-from steadybench import redact, store
+from steadybench import store
 from steadybench.analysis.assemble import assemble
+from steadybench.compose.cluster_job import Job, Orders
 from steadybench.compose.grid import Grid
-from steadybench.config.experiment import Experiment
-from steadybench.errors import ConfigError, SteadybenchError
-from steadybench.launchers.base import Launchers
+from steadybench.compose.submit import submit
+from steadybench.errors import ConfigError
 from steadybench.launchers.interpreter import devices_of
-from steadybench.points import Plan, Point, plan
-from steadybench.runner import Observer, Runner, folder_of
+from steadybench.points import Plan
+from steadybench.runner import Observer, folder_of
 from steadybench.session import Progress
 
-_SECRETS = "STEADYBENCH_SECRETS"
 _PLUGIN = "hydra_plugins.hydra_submitit_launcher."
 
 
 def launcher_kind(grid: Grid) -> str | None:
     """`slurm` or `local`; None for Hydra's basic launcher, which means this machine's own runner."""
-    target = str(grid.base.composed.hydra.launcher._target_)
-    if target.endswith(".BasicLauncher"):
+    target = str(grid.base.keys.raw["launcher"].get("_target_"))
+    if target.endswith(".BasicLauncher") or grid.base.keys.launcher_ignored:
         return None
     if not target.startswith(_PLUGIN):
         raise ConfigError(f"{target} is not supported. Valid hydra/launcher: basic, submitit_slurm, submitit_local.")
     if not grid.sweeping:
         raise ConfigError("Hydra uses hydra/launcher only in a sweep. Add -m, even for one point.")
     return "slurm" if target.endswith("SlurmLauncher") else "local"
-
-
-@dataclass
-class Job:
-    """Runs on the node."""
-
-    folder: Path
-
-    def __call__(self, config: DictConfig) -> None:
-        """Leaves word of how it ended, because Hydra would swallow an exception and end the job as if all were well."""
-        failure = None
-        try:
-            self._measure(json.loads((self.folder / f"{config.point}.json").read_text()))
-        except Exception as error:
-            if type(error).__name__ == "UncompletedJobError":  # submitit's warning that the time is nearly up
-                failure = "timeout", "The job reached its time limit. Raise hydra.launcher.timeout_min."
-            else:
-                failure = "error", redact.scrub(f"The job failed: {type(error).__name__}: {error}")
-        (self.folder / f"{config.point}.done").write_text(json.dumps(failure))
-
-    def _measure(self, order: dict[str, Any]) -> None:
-        text = order["config"]
-        for placeholder, secret in json.loads(os.environ.pop(_SECRETS, "{}")).items():
-            text = text.replace(placeholder, json.dumps(secret)[1:-1])
-        checked = plan([Point(Experiment.from_dict(json.loads(text)), order["command"])])
-        with Launchers(many=checked.trials > 1) as launchers:
-            Runner(checked, Observer(), launchers).run()
 
 
 class ClusterRunner:
@@ -81,7 +42,7 @@ class ClusterRunner:
         self._observer = observer
         self._local = launcher_kind(grid) == "local"
         self._folder = next(iter(checked.folders)).absolute() / ".jobs" / uuid.uuid4().hex[:8]
-        self._placeholders: dict[str, str] = {}
+        self._orders = Orders(self._folder)
         self._finished: dict[int, Path] = {}
 
     @property
@@ -117,50 +78,11 @@ class ClusterRunner:
             taken |= devices
         yield wave
 
-    def _write_order(self, position: int) -> None:
-        point = self._plan.source[position]
-        text = json.dumps(point.experiment.asked)
-        for secret in redact.secrets_in(point.experiment.asked):
-            placeholder = self._placeholders.setdefault(secret, f"<secret {len(self._placeholders)}>")
-            escaped = json.dumps(secret)[1:-1]
-            text = text.replace(f'"{escaped}"', f'"{placeholder}"').replace(f":{escaped}@", f":{placeholder}@")
-        path = self._folder / f"{position}.json"
-        with store.writing(path):
-            path.write_text(json.dumps({"config": text, "command": point.command}))
-
     def _submit(self, positions: list[int]) -> list[Any]:
-        import submitit
-
         for position in positions:
-            self._write_order(position)
-        loader, hydra = self._grid.composer.search.loader, self._grid.base.composed.hydra
-        settings = ["hydra.output_subdir=null", "hydra/job_logging=disabled", f"hydra.sweep.dir='{self._folder}'"]
-        choice = f"hydra/launcher=submitit_{'local' if self._local else 'slurm'}"
-        carrier = loader.load_configuration(None, [*settings, choice], RunMode.MULTIRUN)
-        carrier.hydra.launcher.merge_with(OmegaConf.to_container(hydra.launcher))
-        context = HydraContext(config_loader=loader, callbacks=Callbacks())
-        launcher = Plugins.instance().instantiate_launcher(context, Job(self._folder), carrier)
-        jobs: list[Any] = []
-        map_array = submitit.AutoExecutor.map_array
-
-        def submit_only(*arguments: Any) -> list[Any]:
-            # Left alone, the plug-in waits for its jobs in silence and gives up on all when one fails.
-            jobs.extend(map_array(*arguments))
-            return []
-
-        secrets = json.dumps({placeholder: secret for secret, placeholder in self._placeholders.items()})
-        with (
-            mock.patch.object(submitit.AutoExecutor, "map_array", submit_only),
-            mock.patch.dict(os.environ, {_SECRETS: secrets}),
-        ):
-            try:
-                launcher.launch([[f"+point={position}"] for position in positions], initial_job_idx=positions[0])
-            except (RuntimeError, OSError) as error:
-                raise SteadybenchError(
-                    f"The jobs could not be submitted: {error} Run this where sbatch works and check the "
-                    "hydra.launcher keys, or try hydra/launcher=submitit_local."
-                ) from None
-        return jobs
+            self._orders.write(position, self._plan.source[position])
+        kind = "local" if self._local else "slurm"
+        return submit(self._grid, kind, Job(self._folder), positions, self._orders.variables())
 
     def _await(self, jobs: dict[int, Any]) -> None:
         """Removes each job from `jobs` when it has ended."""

@@ -94,7 +94,7 @@ class Composer:
             return Experiment.from_dict(self.job(lines, sweeping, number))
         except ConfigError as error:
             place = composed.place_of(error.key) if error.key and error.key not in self._overridden(lines) else None
-            raise ConfigError(f"{place}: {error}" if place else str(error)) from None
+            raise ConfigError(f"{place}: {error}" if place else str(error), error.key) from None
 
 
 def _model_name(data: dict[str, Any]) -> str | None:

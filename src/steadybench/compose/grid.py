@@ -1,7 +1,8 @@
 """The points of a command line: one, or the product of its sweeps. A point is built only when it is asked for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import overload
 
 from hydra.core.override_parser.types import Override
@@ -27,7 +28,7 @@ class Grid(Sequence[Point]):
         self.command = ["bench", *["-m"] * multirun, *composer.flags, *map(redact.scrub_override, lines)]
         hydra = self.base.composed.hydra
         self.sweeping = multirun or hydra.mode == RunMode.MULTIRUN
-        if not str(hydra.sweeper._target_).endswith(".BasicSweeper"):
+        if not str(self.base.keys.raw["sweeper"].get("_target_")).endswith(".BasicSweeper"):
             raise ConfigError(
                 "Only Hydra's basic sweeper is supported, since every point is checked before the first runs."
             )
@@ -36,9 +37,12 @@ class Grid(Sequence[Point]):
                 f"{redact.scrub_override(sweeps[0])} gives several values. Add -m to sweep over them, "
                 "or write a list as [a,b] and text with a comma in quotes."
             )
-        params = self.base.keys.raw["sweeper"].get("params") or {}
-        in_file = [self._parameter(key, value) for key, value in params.items()] if self.sweeping else []
-        self._axes = self._expand([*in_file, *lines])
+        params = (self.base.keys.raw["sweeper"].get("params") or {}) if self.sweeping else {}
+        self._swept_in_file = params.keys() - {composer.parse(line).key_or_group for line in lines}
+        for key, value in params.items():
+            with self._placed(key):
+                composer.parse(f"{key}={value}")
+        self._axes = self._expand([*(f"{key}={value}" for key, value in params.items()), *lines])
 
     @property
     def notes(self) -> list[str]:
@@ -47,13 +51,16 @@ class Grid(Sequence[Point]):
             notes += optimum_benchmark.other_defaults(self.composer.given(self.lines(0)))
         return [f"note: {note}" for note in notes]
 
-    def _parameter(self, key: str, value: str) -> str:
-        """One of `hydra.sweeper.params` as an override."""
+    @contextmanager
+    def _placed(self, key: str | None = None) -> Iterator[None]:
+        """Adds the file and line to an error in one of `hydra.sweeper.params`."""
         try:
-            return str(self.composer.parse(f"{key}={value}").input_line)
+            yield
         except ConfigError as error:
-            place = self.base.composed.place_of(f"hydra.sweeper.params.{key}")
-            raise ConfigError(f"{place}: {error}" if place else str(error)) from None
+            key = key or error.key
+            if key in self._swept_in_file and (place := self.base.composed.place_of(f"hydra.sweeper.params.{key}")):
+                raise ConfigError(f"{place}: {error}") from None
+            raise
 
     def _expand(self, lines: Sequence[str]) -> list[list[str]]:
         kept: list[Override] = []
@@ -104,7 +111,8 @@ class Grid(Sequence[Point]):
         if isinstance(position, slice):
             return [self[index] for index in range(len(self))[position]]
         lines = self.lines(position)
-        experiment = self.composer.experiment(lines, self.sweeping, position)
+        with self._placed():
+            experiment = self.composer.experiment(lines, self.sweeping, position)
         shown = [redact.scrub_override(line) for line in lines]
         label = " ".join(line for line, axis in zip(shown, self._axes, strict=True) if len(axis) > 1)
         own = [

@@ -12,6 +12,7 @@ from steadybench import redact
 from steadybench.compose.spelling import is_path_key
 from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import GROUPS
+from steadybench.errors import ConfigError
 
 _HYDRAS_OWN_FOLDER = "/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 _NOT_IN_FOLDER_NAMES = ("resume", "output_dir")  # or the command that resumes a sweep would not find its points
@@ -22,6 +23,10 @@ class HydraKeys:
 
     def __init__(self, hydra: DictConfig, job: dict[str, Any], subdir_is_set: bool) -> None:
         self.raw: Any = OmegaConf.to_container(hydra)
+        for key in ("sweeper", "launcher"):
+            if not isinstance(self.raw[key], dict):
+                raise ConfigError(f"hydra.{key} holds options. To choose one, use hydra/{key}=CHOICE.")
+        self.launcher_ignored = optimum_benchmark.ignores_launcher(self.raw["runtime"]["choices"].get("hydra/launcher"))
         self._subdir = self.raw["sweep"]["subdir"] if subdir_is_set else None
         variables = dict(self.raw["job"]["env_set"])
         self._unused = dict(optimum_benchmark.adopt_variables(job, variables))
@@ -59,6 +64,7 @@ class HydraKeys:
         logging = [group for group in ("hydra/job_logging", "hydra/hydra_logging") if self._chosen(group)]
         unused = {
             "hydra.sweeper.params": raw["sweeper"].get("params") and not sweeping and "this is not a sweep; add -m",
+            "hydra/launcher": self.launcher_ignored,
             "hydra.callbacks": raw["callbacks"] and "points are not Hydra jobs",
             "hydra.output_subdir": raw["output_subdir"] not in (".hydra", None) and "each result holds its config",
             "hydra.verbose": raw["verbose"] and logged,

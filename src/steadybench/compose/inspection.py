@@ -8,8 +8,9 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
+import yaml
 from hydra._internal.hydra import Hydra
-from omegaconf import OmegaConf
+from omegaconf._utils import get_omega_conf_dumper
 
 from steadybench import redact
 from steadybench.compose.composer import Composer
@@ -41,10 +42,16 @@ def _config(composer: Composer, options: argparse.Namespace) -> str:
             known = suggest(part, data, "keys") if isinstance(data, dict) else ""
             raise ConfigError(f"--package {options.package} is not in the config. {known}")
         data = redact.redacted(data)[part]
-    return OmegaConf.to_yaml(redact.redacted(data)) if isinstance(data, dict | list) else f"{data}\n"
+    if not isinstance(data, dict | list):
+        return f"{data}\n"
+    unicode = "utf" in str(sys.stdout.encoding).lower()  # elsewhere YAML's escapes keep what would be printed as `?`
+    return yaml.dump(redact.redacted(data), Dumper=get_omega_conf_dumper(), allow_unicode=unicode, sort_keys=False)
 
 
 def inspect(composer: Composer, options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if options.cfg:
+        sys.stdout.write(redact.scrub(_config(composer, options)))
+        return
     text = io.StringIO()
     search = composer.search
     hydra = Hydra("bench", search.loader)
@@ -53,9 +60,7 @@ def inspect(composer: Composer, options: argparse.Namespace, parser: argparse.Ar
             hydra.shell_completion(search.primary, options.overrides)
         elif options.hydra_help:
             hydra.hydra_help(search.primary, parser, options)
-        elif options.info:
+        else:
             choices = [line for line in options.overrides if composer.is_choice(composer.parse(line))]
             hydra.show_info(options.info, search.primary, choices)
-        else:
-            text.write(_config(composer, options))
     sys.stdout.write(redact.scrub(text.getvalue()))

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from hydra._internal import defaults_list
+from hydra.errors import ConfigCompositionException
+from omegaconf import base
 from omegaconf.base import Container
+from omegaconf.grammar_parser import parse
 
 from steadybench.errors import ConfigError
 
@@ -14,6 +18,9 @@ MOST_LEVELS = 32
 MOST_VALUES = 10_000  # in a file, keys included, with each alias counted as all that it stands for
 MOST_REFERENCES = 500  # `${…}` in a file, and those followed for one point
 MOST_CONFIGS = 200  # that one `defaults` list draws in, however indirectly
+
+# Left alone, OmegaConf spends most of its time parsing a `${…}` again each time that it follows it.
+_parsed = lru_cache(maxsize=1024)(parse)
 
 
 @contextmanager
@@ -35,7 +42,7 @@ class _Meter:
     def follow(self, original: Callable[..., Any], container: Container, **options: Any) -> Any:
         self._references += 1
         if self._references > MOST_REFERENCES or self._characters > MOST_BYTES:
-            key = self.refusal.key if self.refusal else options["value"]._get_full_key(None)
+            key = self.refusal.key if self.refusal else options["value"]._get_full_key(None).partition("[")[0]
             self.refusal = ConfigError(
                 f"Filling in ${{…}} at {key} passes the limit of {MOST_REFERENCES} references or "
                 f"{MOST_BYTES >> 20} MiB of text for one point. Write the values out.",
@@ -56,14 +63,14 @@ class _Meter:
         name = entry.get_config_path()
         if name in self._open:
             circle = " → ".join([*self._open[self._open.index(name) :], name])
-            raise ConfigError(
-                f"The config {name} lists itself under 'defaults' ({circle}). Remove that entry, or give your file "
-                "a name of its own."
+            raise ConfigCompositionException(
+                f"In '{self._open[-1]}': the config {name} lists itself under 'defaults' ({circle}). Remove that "
+                "entry, or give your file a name of its own."
             )
         if self._configs > MOST_CONFIGS or len(self._open) >= MOST_LEVELS:
-            raise ConfigError(
-                f"At {name}, the 'defaults' lists pass the limit of {MOST_CONFIGS} configs or {MOST_LEVELS} levels. "
-                "List each config once."
+            raise ConfigCompositionException(
+                f"In '{self._open[-1]}': the 'defaults' lists pass the limit of {MOST_CONFIGS} configs or "
+                f"{MOST_LEVELS} levels. List each config once."
             )
         self._open.append(name)
         try:
@@ -78,6 +85,7 @@ def bounded() -> Iterator[None]:
     meter = _Meter()
     with (
         _wrapped(Container, "_resolve_interpolation_from_parse_tree", meter.follow),
+        _wrapped(base, "parse", lambda original, text: _parsed(text)),
         _wrapped(defaults_list, "_create_defaults_tree_impl", meter.include),
     ):
         try:

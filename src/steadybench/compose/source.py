@@ -16,9 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 from steadybench import redact
 from steadybench.compose import overrides
 from steadybench.compose.explain import explained
+from steadybench.compose.layout import for_hydra
 from steadybench.compose.spelling import as_meant
 from steadybench.compose.yaml_file import data_of, place_of, root_of, text_of
-from steadybench.config.experiment import GROUPS
 from steadybench.errors import ConfigError
 
 SCHEME = "steadybench"
@@ -59,15 +59,6 @@ def search_path_of(path: Path) -> list[str]:
         return [str(place) for place in OmegaConf.create(places)]
 
 
-def _lift_model_config(data: dict[str, Any], in_model_group: bool) -> None:
-    """A nanotron block may be pasted with its heading. Its keys move up here, so that an override still wins."""
-    if isinstance(data.get("model_config"), dict) and not in_model_group and isinstance(data.get("model", {}), dict):
-        data.setdefault("model", {})["model_config"] = data.pop("model_config")
-    for holder in (data, data.get("model")):
-        if isinstance(holder, dict) and isinstance(holder.get("model_config"), dict):
-            holder |= holder.pop("model_config")
-
-
 class YamlSource(FileConfigSource):
     """Takes `.yml` as well as `.yaml`."""
 
@@ -94,15 +85,9 @@ class YamlSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.find(config_path)
         assert path is not None
-        # A heading with nothing under it must not wipe out the group's choice.
-        headings = (*GROUPS, "defaults", "hydra")
-        data = {key: value for key, value in read_yaml(path).items() if value is not None or key not in headings}
-        _lift_model_config(data, in_model_group=config_path.startswith("model/"))
-        hydra = data.get("hydra")
-        if isinstance(hydra, dict) and str(hydra.get("mode")).upper() in ("RUN", "MULTIRUN"):
-            hydra["mode"] = hydra["mode"].upper()
-        if isinstance(hydra, dict) and path == self.searched_for:
-            del hydra["searchpath"]
+        data = for_hydra(path, read_yaml(path), in_model_group=config_path.startswith("model/"))
+        if path == self.searched_for:
+            del data["hydra"]["searchpath"]
         try:
             config = OmegaConf.create(data)
         except (OmegaConfBaseException, RecursionError) as error:

@@ -61,7 +61,7 @@ def _scalar(node: yaml.ScalarNode, keys: tuple[str, ...], folder: Path) -> tuple
         unquoted = _UNQUOTED.resolve(yaml.ScalarNode, text, (True, False))
         if unquoted == f"{TAG}bool" or (unquoted in _NUMBERS and not is_text):
             tag = unquoted
-    if tag in _NUMBERS and is_text and not is_plain_integer(text):
+    if (tag in _NUMBERS and is_text and not is_plain_integer(text)) or (tag == f"{TAG}bool" and keys == ("name",)):
         return f"{TAG}str", text
     if re.fullmatch(r"0\d+", text) and tag == f"{TAG}int":  # YAML 1.1 would take it for octal
         return tag, text.lstrip("0") or "0"

@@ -28,6 +28,8 @@ def text_of(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    # YAML allows a tab after a key, before a comment and at the end of a line, and PyYAML does not.
+    text = re.sub(r"(?<=:)\t++|(?<!\t)\t++(?= *+(?:#|\r?$))", " ", text, flags=re.M)
     # Text pasted from a web page has no-break spaces where YAML needs plain ones: in the indent and after a key.
     return re.sub(r"^[- \xa0]*+(?:[\w./ ]++:[ \xa0]+)?", lambda match: match[0].replace("\xa0", " "), text, flags=re.M)
 
@@ -74,6 +76,8 @@ class Loader(get_yaml_loader()):  # type: ignore[misc]
         if "${" in text and len(text) > _LONGEST_REFERRING:
             limit = f"{_LONGEST_REFERRING:,} characters for a text with ${{…}}"
             raise _PastLimit(problem=limit, problem_mark=event.start_mark)
+        if re.fullmatch(r"[“„‘].*[”“’]", text) and not event.style:  # noqa: RUF001
+            raise yaml.MarkedYAMLError(problem="its quotes must be straight ones", problem_mark=event.start_mark)
         before, deepest_outside, self._deepest = self._size, self._deepest, 0
         self._count(event, _Size(1, len(text), text.count("${")), int(not isinstance(event, yaml.ScalarEvent)))
         self._level += 1
@@ -86,6 +90,10 @@ class Loader(get_yaml_loader()):  # type: ignore[misc]
         if event.tag and isinstance(node, yaml.ScalarNode):
             node.style = "!"  # its type is stated, so nothing is guessed from its spelling
         return node
+
+
+Loader.add_constructor(f"{TAG}binary", Loader.construct_undefined)  # a config is stored as JSON
+Loader.add_constructor(f"{TAG}value", Loader.construct_yaml_str)  # a lone `=`
 
 
 def _explained(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:

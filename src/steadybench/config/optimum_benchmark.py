@@ -20,6 +20,7 @@ MARK = "_optimum_benchmark_"
 HYDRA_CHOICES: dict[str, dict[str, Any]] = {
     "hydra/job_logging/colorlog": {},
     "hydra/hydra_logging/colorlog": {},
+    "hydra/launcher/joblib": {"_target_": "", "n_jobs": -1, "prefer": "processes", "backend": None},
 }
 
 _PACKAGE = "optimum_benchmark."
@@ -53,6 +54,11 @@ _OTHER_DEFAULTS = {
         *("scenario.new_tokens", "scenario.generate_kwargs.max_new_tokens", "scenario.generate_kwargs.min_new_tokens"),
     ),
 }
+
+
+def ignores_launcher(choice: str | None) -> str | None:
+    """Why this `hydra/launcher` gives way to the ordinary runner, if it does."""
+    return "points run one after another, so that none slows another" if choice == "joblib" else None
 
 
 def why_absent(group: str, name: str) -> str | None:
@@ -131,7 +137,7 @@ def _keys(data: dict[str, Any]) -> Iterator[Notice]:
             backend[key] = os.cpu_count()
     if launcher.get("device_isolation_action") == "kill":
         launcher["device_isolation_action"] = "error"
-        yield _translated("launcher.device_isolation_action=kill is read as error: the point fails, with the cause.")
+        yield not_applicable("launcher.device_isolation_action=kill", "it acts as error, which also ends the worker")
 
 
 def _backend_values(backend: dict[str, Any]) -> Iterator[Notice]:

@@ -69,7 +69,8 @@ class Section:
     def require_key(cls, name: str) -> None:
         if name not in _field_names(cls):
             key = cls.prefix + name
-            raise ConfigError(f"Unknown key {key}. {suggest(name, cls.key_names(), 'keys')}", key)
+            nested = "In a file, put each part of a dotted key on a line of its own, indented. " * ("." in name)
+            raise ConfigError(f"Unknown key {key}. {nested}{suggest(name, cls.key_names(), 'keys')}", key)
 
     @classmethod
     def read(cls, name: str, value: Any) -> Any:
@@ -127,11 +128,9 @@ class Group(Section):
     def from_dict(cls, data: Any) -> Self:
         if not isinstance(data, Mapping):
             group = cls.prefix.rstrip(".")
-            raise ConfigError(
-                f"{group} holds options, so it cannot be {data!r}. "
-                f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'.",
-                group,
-            )
+            advice = f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'."
+            advice = "Put a space after each key's colon." if ":" in str(data) else advice
+            raise ConfigError(f"{group} holds options, so it cannot be {data!r}. {advice}", group)
         target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
         siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
         built = super(Group, target).from_dict({key: value for key, value in data.items() if key not in siblings})
@@ -151,7 +150,8 @@ class Group(Section):
             target = locate(path)
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(
-                f"{cls.prefix}_target_={path} cannot be imported: {error}. Install its package, or correct the path."
+                f"{cls.prefix}_target_={path} cannot be imported: {error}. Install its package, or correct the path.",
+                f"{cls.prefix}_target_",
             ) from None
         if not (isinstance(target, type) and issubclass(target, cls)):
             raise ConfigError(f"{cls.prefix}_target_={path} must name a subclass of {cls.__module__}.{cls.__name__}.")
