@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import records
 from support.commands import QUICK
+from support.sweeps import save_point
 
 import steadybench
 from steadybench.analysis import metrics
@@ -35,6 +37,17 @@ def test_run_sweep_and_load(bench, bert, tmp_path):
     assert steadybench.load(tmp_path / "a b") == [result]
     lines = [f"backend.model={bert}", "launcher=inline", *QUICK, "backend.seed=1,2", f"output_dir={tmp_path}"]
     assert [point.config["backend"]["seed"] for point in steadybench.sweep(overrides=lines)] == [1, 2]
+
+
+def test_records_are_flat_and_ready_for_pandas(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    save_point(tmp_path, 0.01, batch=1)
+    save_point(tmp_path, 0.02, batch=4)
+    records.save(tmp_path, [], ("crashed", "It broke."), backend={"seed": 1})
+    frame = pandas.DataFrame(steadybench.records(tmp_path))
+    rates = frame[frame.status == "ok"].set_index("scenario.input_shapes.batch_size")["forward.throughput"]
+    assert rates.to_dict() == {1: 100, 4: 200} and frame["forward.latency"].dtype == float
+    assert frame.error.dropna().tolist() == ["It broke."]
 
 
 def test_a_refusal_raises_and_a_failure_is_a_result(tmp_path):

@@ -7,9 +7,9 @@ from steadybench.result import Result
 from steadybench.version import __version__
 
 if TYPE_CHECKING:
-    from steadybench.api import load, run, sweep
+    from steadybench.api import load, records, run, sweep
 
-__all__ = ["ConfigError", "Result", "SteadybenchError", "StoreError", "__version__", "load", "run", "sweep"]
+__all__ = ["ConfigError", "Result", "SteadybenchError", "StoreError", "__version__", "load", "records", "run", "sweep"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,16 +1,18 @@
 """The Python API. It does what the command does, and needs no `if __name__ == "__main__"` guard."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from steadybench import redact, store
+from steadybench.analysis import query
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import written
-from steadybench.errors import ConfigError, SteadybenchError
+from steadybench.errors import ConfigError, SteadybenchError, StoreError
 from steadybench.execute import Execution
 from steadybench.result import Result
 
@@ -62,6 +64,21 @@ def sweep(
         return _results(_grid(config, overrides, config_dir, multirun=True))
 
 
+def _files(places: Sequence[PathLike]) -> list[Path]:
+    return store.find(Path(place).expanduser() for place in places)
+
+
 def load(*places: PathLike) -> list[Result]:
     """The results stored in these output folders or files. A damaged one raises StoreError."""
-    return [store.read(path) for path in store.find(Path(place).expanduser() for place in places)]
+    return [store.read(path) for path in _files(places)]
+
+
+def records(*places: PathLike) -> list[dict[str, Any]]:
+    """One flat map for each stored result, as `pandas.DataFrame` takes them. A damaged one is named in a warning."""
+    found = []
+    for path in _files(places):
+        try:
+            found.append(query.record(store.read(path)))
+        except StoreError as error:
+            warnings.warn(f"{error} It is left out.", stacklevel=2)
+    return found

@@ -10,6 +10,7 @@ from steadybench.compose.cluster import ClusterRunner, launcher_kind
 from steadybench.compose.grid import Grid
 from steadybench.config.launcher import InlineConfig
 from steadybench.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
+from steadybench.files import write_atomically
 from steadybench.launchers.base import Launchers
 from steadybench.points import plan
 from steadybench.render import document, point, sweep, units
@@ -52,6 +53,25 @@ class Execution:
             self.results = runner.results
             if self.results:
                 self._report()
+            if self.results and len(self.plan) > 1:
+                self._write_page()
+
+    def _write_page(self) -> None:
+        """The results hold all that the page does, so no failure here is worth an error."""
+        experiment = self._first.experiment
+        path = experiment.folder / "report.html"
+        try:
+            from steadybench.report.page import Report
+
+            write_atomically(path, Report(self.results).html())
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            retry = shlex.join(["bench", "report", *map(str, self.plan.folders)])
+            message = f"{path} was not written: {cause}. The results are intact. To try again: {retry}"
+            document.show([Line(redact.scrub(message), "yellow", "warning")], sys.stderr)
+        else:
+            if experiment.print_report:
+                document.show([Line(f"Report: {path}", "dim")], sys.stdout)
 
     def _report(self) -> None:
         experiment = self._first.experiment

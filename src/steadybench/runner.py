@@ -18,7 +18,7 @@ from steadybench.errors import PointFailure
 from steadybench.launchers.base import Launchers, Report
 from steadybench.launchers.interpreter import devices_of
 from steadybench.points import Plan, Point
-from steadybench.result import Result, Trial
+from steadybench.result import Rank, Result, Trial
 from steadybench.resume import Resume
 from steadybench.session import Progress
 from steadybench.store import PointFolder
@@ -51,7 +51,7 @@ def exclusive_device(experiment: Experiment, report: Report) -> AbstractContextM
 
 
 def folder_of(experiment: Experiment) -> PointFolder:
-    return PointFolder(experiment.folder, experiment.point())
+    return PointFolder(experiment.parent_folder, experiment.point())
 
 
 class Runner:
@@ -111,7 +111,7 @@ class Runner:
                     self._resume.adopt_trials(experiment, folder, self._run)
                 trials = folder.unfinished(self._run)
                 self._observer.trial(point, len(trials) + 1)
-                trials.append(self._trial(experiment, folder))
+                trials.append(self._trial(experiment, folder, first=not trials))
                 if trials[-1]["status"] == "ok" and len(trials) < experiment.scenario.trials:
                     folder.save_unfinished(self._run, trials)
                     return
@@ -121,7 +121,7 @@ class Runner:
             folder.drop_unfinished(self._run)
         self._observer.finished(point, result)
 
-    def _trial(self, experiment: Experiment, folder: PointFolder) -> Trial:
+    def _trial(self, experiment: Experiment, folder: PointFolder, first: bool) -> Trial:
         with exclusive_device(experiment, self._observer.progress):
             trial = Trial(status="ok", error=None, started_at=timestamp(), seconds=0, start_method="", ranks=[])
             started = time.monotonic()
@@ -132,4 +132,17 @@ class Runner:
             except PointFailure as failure:
                 trial["status"], trial["error"] = failure.status, redact.scrub(str(failure))
             trial["seconds"] = time.monotonic() - started
+            if first and trial["status"] == "ok" and getattr(experiment.scenario, "profile", False):
+                self._add_profile(experiment, folder, trial["ranks"])
         return trial
+
+    def _add_profile(self, experiment: Experiment, folder: PointFolder, ranks: list[Rank]) -> None:
+        """Whatever becomes of the profile, the trial's samples stand."""
+        try:
+            with self._launchers.start(experiment, folder.log, self._observer.progress) as worker:
+                where = {"folder": str(folder.path.absolute()), "name": store.unused_name("trace", time.time())}
+                for rank, found in zip(ranks, worker.ask("steadybench.runtime.profile.take", **where), strict=True):
+                    rank["profile"] = found
+        except PointFailure as failure:
+            message = redact.scrub(f"The point was measured, but it has no profile. {failure}")
+            ranks[0]["warnings"].append({"code": "no_profile", "message": message})

@@ -3,6 +3,7 @@
 OUTPUT_DIR/POINT/result.json               the newest result
                  result.TIME.ID.json       results that it replaced
                  unfinished.RUN.json       trials of a point that still has some to go
+                 trace.TIME.ID.json        the profile of a result that names it
                  worker.log
 """
 
@@ -13,10 +14,10 @@ import platform
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from steadybench import redact
 from steadybench.config.experiment import slug
@@ -26,6 +27,23 @@ from steadybench.result import Result, Trial
 
 RESULT = "result.json"
 
+# What readers rely on. A map's keys may be absent unless they end in "!"; the key "*" stands for every key.
+_NUMBER, _NONE = (int, float), type(None)
+_SUMMARY = dict.fromkeys(("count", "mean", "stdev", "min", "max", "p10", "p90", "p95", "p99"), _NUMBER)
+_METRIC = {"unit!": str, "value!": (*_NUMBER, _NONE), "interval": [_NUMBER], "trial_values": [_NUMBER], **_SUMMARY}
+_RANK = {"calls": [{"latency!": _NUMBER, "token_times": [_NUMBER]}], "warmup": [_NUMBER]}
+_SHAPE = {
+    "point": str,
+    "created_at": str,
+    "command": [str],
+    "settings": dict,
+    "environment": dict,
+    "config": {"backend": dict, "model!": {"name!": str}, "quantization": dict, "scenario": dict, "launcher": dict},
+    "warnings": [{"code!": str, "message!": str}],
+    "metrics": {"*": _METRIC},
+    "trials": [{"status!": str, "ranks!": [_RANK]}],
+}
+
 
 def encode(data: Any) -> bytes:
     """Strict JSON that holds no secret. An infinity, which a model's config may hold, is written as text."""
@@ -33,26 +51,70 @@ def encode(data: Any) -> bytes:
     return json.dumps(strict, indent=1).encode() + b"\n"
 
 
-def read(path: Path) -> Result:
+def unused_name(stem: str, when: float) -> str:
+    return f"{stem}.{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(when))}.{uuid.uuid4().hex[:6]}"
+
+
+def _fault(data: Any, shape: Any) -> str | None:
+    """The keys that lead to the first part that does not have its shape."""
+    if isinstance(shape, type | tuple):
+        return None if isinstance(data, shape) else ""
+    if not isinstance(data, type(shape)):
+        return ""
+    if isinstance(shape, list):
+        return next((fault for item in data if (fault := _fault(item, shape[0])) is not None), None)
+    for key, inner in shape.items():
+        for name in data if key == "*" else [key.removesuffix("!")]:
+            fault = _fault(data[name], inner) if name in data else "" if key.endswith("!") else None
+            if fault is not None:
+                return f".{name}{fault}"
+    return None
+
+
+def _not_strict(word: str) -> NoReturn:
+    raise ValueError(word)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Around reading a stored file and making use of it. What goes wrong there is blamed on that one file."""
     try:
-        return Result.from_dict(json.loads(path.read_bytes()), path)
+        yield
     except OSError as error:
         raise StoreError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError):
-        raise StoreError(f"{path} cannot be read: it is damaged or truncated.") from None
     except StoreError as error:
         raise StoreError(f"{path} cannot be read: {error}.") from None
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as bad:
+        raise StoreError(f"{path} cannot be read: it is damaged or truncated.") from bad
 
 
-def find(places: Iterable[Path]) -> list[Path]:
-    """The result files in the given folders, at any depth. A file stands for itself."""
+def parsed(path: Path) -> Any:
+    return json.loads(path.read_bytes(), parse_constant=_not_strict)
+
+
+def checked(data: Any, path: Path) -> Result:
+    result = Result.from_dict(data, path)
+    failed = {} if result.ok and result.error is None else {"error!": {"message!": str}}
+    if fault := _fault(data, _SHAPE | failed):
+        raise StoreError(f"it is damaged: '{fault[1:]}' is missing or malformed")
+    return result
+
+
+def read(path: Path) -> Result:
+    with reading(path):
+        return checked(parsed(path), path)
+
+
+def find(places: Iterable[Path], names: Sequence[str] = (RESULT,)) -> list[Path]:
+    """The files with these names in the given folders, at any depth. A file stands for itself."""
     found: dict[Path, Path] = {}
     for place in places:
         if not place.exists():
             raise ConfigError(f"{place} does not exist. Give the output folder of a run, such as runs/llama_bnb.")
-        paths = sorted(place.rglob(RESULT)) if place.is_dir() else [place]
+        paths = sorted(path for name in names for path in place.rglob(name)) if place.is_dir() else [place]
         if not paths:
-            raise ConfigError(f"{place} holds no {RESULT}. Give the output folder of a run, such as runs/llama_bnb.")
+            wanted = " or ".join(names)
+            raise ConfigError(f"{place} holds no {wanted}. Give the output folder of a run, such as runs/llama_bnb.")
         found |= {path.resolve(): path for path in paths}
     return list(found.values())
 
@@ -127,8 +189,7 @@ class PointFolder:
         data = encode(result.to_dict())
         with writing(self.result, rescue=data), locked(self.path / ".saving"):  # nodes of one trial share `held`
             if self.result.exists():
-                written = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self.result.stat().st_mtime))
-                kept = self.path / f"result.{written}.{uuid.uuid4().hex[:6]}.json"
+                kept = self.path / f"{unused_name('result', self.result.stat().st_mtime)}.json"
                 try:
                     os.link(self.result, kept)
                 except OSError:

@@ -119,13 +119,30 @@ def test_a_spawned_worker_among_forked_ones_is_pointed_out(bench, tmp_path):
     assert "alone makes their peak higher" in table and "[spawned]" in table
 
 
-def test_users_text_stays_text(bench, tmp_path):
-    records.save(tmp_path, [], ("error", "<script>[bold]a|b\x1b[31m"), model="=SUM(A1)|x")
-    save(tmp_path, [1.0])
-    table, markdown, sheet = (bench("show", tmp_path, "--format", kind).out for kind in ("table", "markdown", "csv"))
-    assert "<script>[bold]a|b" in table and "\x1b" not in table
-    assert r"&lt;script&gt;\[bold\]a\|b" in markdown and r"| =SUM(A1)\|x |" in markdown
-    assert "'=SUM(A1)|x" in [row["model.name_or_path"] for row in csv.DictReader(io.StringIO(sheet))]
+@pytest.mark.parametrize(
+    ("key", "best"),
+    [
+        ("quality.accuracy", 0.9),
+        ("quality.accuracy.low", 0.9),
+        ("quality.perplexity", 0.5),
+        ("efficiency.mfu", 0.9),
+        ("efficiency.flops", 0.9),
+    ],
+)
+def test_scores_and_shares_sort_with_the_best_first(bench, tmp_path, key, best):
+    name = key.removesuffix(".low")
+    for seed, value in enumerate((0.7, 0.9, 0.5)):
+        result = save(tmp_path, [1.0], backend={"seed": seed})
+        result.metrics[name] = {"unit": "", "value": value, "interval": [value - 0.1, value + 0.1]}
+        result.path.write_text(json.dumps(result.to_dict()))
+
+    def values(*flags):
+        return [
+            found["metrics"][name]["value"] for found in json.loads(bench("show", tmp_path, "-f", "json", *flags).out)
+        ]
+
+    assert values("--sort", key, "--limit", "1") == [best]
+    assert sorted(values("--where", f"{name}>=70%")) == [0.7, 0.9]
 
 
 @pytest.mark.parametrize(

@@ -139,12 +139,20 @@ def test_a_server_that_is_not_safe_gives_way_to_spawn(tmp_path, monkeypatch):
 
 
 def test_equal_points_are_measured_once(bench):
-    run = bench("plan", "-m", "backend.model=m", "backend.torch_dtype=fp16,float16,fp32")
+    run = bench("plan", "--no-estimates", "-m", "backend.model=m", "backend.torch_dtype=fp16,float16,fp32")
     assert "2 points" in run.out and "left out 1 point" in run.out
 
 
 def test_plan_lists_the_points_and_writes_nothing(bench):
-    run = bench("plan", "-m", "backend.model=m", "quantization=none,bnb", "backend.seed=1,2", "scenario.trials=3")
+    run = bench(
+        "plan",
+        "--no-estimates",
+        "-m",
+        "backend.model=m",
+        "quantization=none,bnb",
+        "backend.seed=1,2",
+        "scenario.trials=3",
+    )
     assert run.code == 0 and not run.folder.exists()
     assert "4 points, 6 trials" in run.out
     assert re.search(r"2 +none +2 +new\n3 +bnb +1 +unsupported", run.out)

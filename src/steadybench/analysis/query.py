@@ -56,20 +56,28 @@ def require_known(key: str, seen: Iterable[str]) -> None:
         raise ConfigError(f"No result has the key {key}. {guess}`bench show DIR --format csv` lists them all.")
 
 
+def _higher_is_better(key: str) -> bool:
+    """Of a metric, or of a figure beside it such as `NAME.p90`. A spread is better small."""
+    name, _, figure = (key, "", "") if key in METRICS else key.rpartition(".")
+    return key == "throughput" or (name in METRICS and METRICS[name].higher_is_better and figure != "stdev")
+
+
 def sort_key(flat: Record, key: str) -> tuple[int, float, str]:
-    """The best first: a rate sorts downward, all else upward. Rows without the key come last."""
+    """The best first: rates, shares and scores sort downward, all else upward. Rows without the key come last."""
     value = lookup(flat, key)
     if isinstance(value, int | float):
-        return 0, -value if "throughput" in key.split(".") else value, ""
+        return 0, -value if _higher_is_better(key) else value, ""
     return (2, 0, "") if value is None else (1, 0, str(value))
 
 
 def _number(key: str, text: str) -> float | None:
-    """A size for a memory key; for any other, a number that may have a unit of time."""
-    time = re.fullmatch(r"(.+?)\s*(us|µs|ms|s|min)?", text)
-    assert time
+    """A size for a memory key; for any other, a number that may have a unit of time or be a percentage."""
+    number = re.fullmatch(r"(.+?)\s*(us|µs|ms|s|min|%)?", text)
+    assert number
     try:
-        return values.byte_count(text) if "memory" in key else float(time[1]) * _SECONDS[time[2] or "s"]
+        if "memory" in key:
+            return values.byte_count(text)
+        return float(number[1]) / 100 if number[2] == "%" else float(number[1]) * _SECONDS[number[2] or "s"]
     except ValueError:
         return None
 
@@ -86,7 +94,7 @@ class Condition:
         if not match or (match[2][0] in "<>" and _number(match[1], match[3]) is None):
             raise ConfigError(
                 f"--where {text} cannot be read. Write a key, a sign and a value, in quotes: "
-                "'memory.peak<2GiB', 'latency<=50ms' or 'status=ok'."
+                "'memory.peak<2GiB', 'latency<=50ms', 'quality.accuracy>=90%' or 'status=ok'."
             )
         return cls(*match.groups())
 

@@ -56,11 +56,13 @@ def _select(options: argparse.Namespace, conditions: list[query.Condition]) -> S
     for path in store.find(Path(place).expanduser() for place in options.places):
         try:
             result = store.read(path)
+            with store.reading(path):
+                flat, row = query.record(result), Row.of(result)
         except StoreError as error:
-            print(f"warning: {error} It is left out; resume=true measures its point again.", file=sys.stderr)
+            message = f"{error} It is left out; resume=true measures its point again."
+            document.show([document.Line(message, "yellow", "warning")], sys.stderr)
             selection.unreadable += 1
             continue
-        flat, row = query.record(result), Row.of(result)
         selection.columns |= dict.fromkeys(flat)
         selection.everything.append(row)
         if all(condition.holds(flat) for condition in conditions):
@@ -86,7 +88,9 @@ def main(arguments: list[str]) -> int:
         (export.write_json if options.format == "json" else export.write_jsonl)(results, sys.stdout)
     elif selection.chosen:
         if len(selection.everything) == 1:
-            report = point.describe(next(results))
+            result = next(results)
+            with store.reading(result.path or Path()):
+                report = point.describe(result)
         else:
             asked = [*options.sort, *(condition.key for condition in conditions)]
             report = sweep.describe(selection.chosen, varying_keys(selection.everything), asked)

@@ -1,0 +1,38 @@
+"""`bench report`: write stored results as one HTML file."""
+
+import sys
+from pathlib import Path
+
+from steadybench import store
+from steadybench.cli.arguments import Parser
+from steadybench.errors import EXIT_FAILED, EXIT_OK, StoreError
+from steadybench.render.document import printable
+
+_DESCRIPTION = """\
+Write stored results, gates and tradeoffs as one HTML file that works offline.
+
+example:
+  bench report runs/llama_bnb -o report.html"""
+_EXIT_CODES = "Exit codes: 0 written, 1 a file was left out or none could be written, 2 refused."
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("bench report", _DESCRIPTION, _EXIT_CODES)
+    parser.add_argument("places", nargs="+", metavar="DIR", help="output folders, or result and verdict files")
+    parser.add_argument("--output", "-o", default="report.html", metavar="FILE", help="where to write it (report.html)")
+    options = parser.parse_intermixed_args(arguments)
+    output = Path(options.output).expanduser()
+    if output.is_dir() or output.suffix == ".json":  # which could be a result, and those are never destroyed
+        parser.error(f"-o {output} is {'a folder' if output.is_dir() else 'a JSON file'}. Give a name such as out.html")
+
+    from steadybench.cli.judging import write
+    from steadybench.report.page import FILES, Report
+
+    report = Report(store.find((Path(place).expanduser() for place in options.places), FILES))
+    for message in report.unreadable:
+        print(f"warning: {printable(message)} It is left out.", file=sys.stderr)
+    if report.is_empty:
+        raise StoreError("None of the files can be read, so no report was written.")
+    write(output, report.html())
+    print(f"Report: {output}", file=sys.stderr)
+    return EXIT_FAILED if report.unreadable else EXIT_OK
