@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from steadybench.analysis.metrics import definition
-from steadybench.render import efficiency, quality, units
+from steadybench.render import efficiency, profile, quality, units
 from steadybench.render.document import Document, Line, Table
 from steadybench.result import Notice, Result
 
-_NOTES = ("not_applicable", "inline")
+_NOTES = ("not_applicable", "inline", "rows_skipped")
 
 
 def notice_line(notice: Notice, where: str = "") -> Line:
@@ -37,6 +37,8 @@ def _work(result: Result) -> Iterator[str]:
 
 def _setup(result: Result) -> Iterator[str]:
     effective = result.effective
+    if effective.get("backend") == "onnxruntime":
+        yield f"ONNX Runtime (opset {effective['opset']}, level {effective['optimization_level']})"
     if effective["device"] == "cpu":
         yield f"cpu ({result.environment['cpu']['model']}, {units.counted(effective['threads'], 'thread')})"
     else:
@@ -46,7 +48,9 @@ def _setup(result: Result) -> Iterator[str]:
     if effective["world_size"] > 1:
         yield f"{effective['world_size']} ranks"
     yield str(effective["dtype"])
-    if effective["quantized_modules"]:
+    if nodes := effective.get("quantized_nodes"):
+        yield f"{effective['quantization']} in {', '.join(f'{count} {name}' for name, count in nodes.items())}"
+    elif effective["quantized_modules"]:
         layers = units.counted(effective["quantized_modules"], "layer")
         yield f"{effective.get('quantization', 'quantized')} in {layers}"
     if effective["adapter_modules"]:
@@ -56,6 +60,7 @@ def _setup(result: Result) -> Iterator[str]:
     if effective.get("autocast"):
         yield f"autocast {effective['autocast']}"
     flags = {"bettertransformer": "BetterTransformer", "tf32": "TF32", "deepspeed": "DeepSpeed"}
+    flags["random_weights"] = "random weights"
     yield from (label for key, label in flags.items() if effective.get(key))
     if effective["attention"] and not effective["bettertransformer"]:
         yield f"{effective['attention']} attention"
@@ -95,6 +100,7 @@ def describe(result: Result) -> Document:
         *quality.describe(result),
         *_figures(result),
         *efficiency.describe(result),
+        *profile.describe(result),
         *notices,
         Line(f"Result: {result.path}", "dim"),
     ]

@@ -1,0 +1,107 @@
+"""The range of one activation, by each method of calibration. Examples are seen one at a time and not kept.
+
+ONNX Runtime's own calibrators hold every activation of every example, and need examples of one length.
+"""
+
+import math
+
+import numpy as np
+
+from steadybench.config.onnx_quantization import MOVING_AVERAGE_CONSTANT, PERCENTILE, Calibration
+
+_BINS = 4096
+_STEPS = 255  # between the ends of an 8-bit range
+_HUGE = 1e30  # a mask's "minus infinity", which no scale can hold beside real values
+
+
+class MinMax:
+    """The extremes of all examples, or with a weight, the moving average of each example's."""
+
+    def __init__(self, weight: float | None = None) -> None:
+        self._weight = weight
+        self.low, self.high = math.inf, -math.inf
+        self.is_bounded = True
+
+    def see(self, values: np.ndarray) -> None:
+        if not values.size:
+            return
+        low, high = float(values.min()), float(values.max())
+        if not -_HUGE < low <= high < _HUGE:
+            self.is_bounded = False
+        elif self._weight and self.low <= self.high:
+            self.low += self._weight * (low - self.low)
+            self.high += self._weight * (high - self.high)
+        else:
+            self.low, self.high = min(self.low, low), max(self.high, high)
+
+    def range(self) -> tuple[float, float]:
+        return (self.low, self.high) if self.low <= self.high else (0.0, 0.0)
+
+
+class Histogram(MinMax):
+    """Counts magnitudes, and clips at the limit that a subclass finds. Its bins double in width to take in more."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts = np.zeros(_BINS)
+        self._width = 0.0
+
+    def see(self, values: np.ndarray) -> None:
+        super().see(values)
+        largest = max(-self.low, self.high)
+        if not self.is_bounded or largest <= 0:
+            return
+        self._width = self._width or largest / _BINS
+        while largest > self._width * _BINS:
+            self._counts = np.pad(self._counts.reshape(-1, 2).sum(axis=1), (0, _BINS // 2))
+            self._width *= 2
+        bins = np.minimum(np.abs(values.ravel(), dtype=float) / self._width, _BINS - 1).astype(np.intp)
+        self._counts += np.bincount(bins, minlength=_BINS)
+
+    def range(self) -> tuple[float, float]:
+        low, high = super().range()
+        if not self._width:
+            return low, high
+        limit = self._kept_bins(np.trim_zeros(self._counts, "b")) * self._width
+        return min(max(low, -limit), limit), max(min(high, limit), -limit)
+
+    def _kept_bins(self, counts: np.ndarray) -> int:
+        raise NotImplementedError
+
+
+class Percentile(Histogram):
+    def __init__(self, percentile: float) -> None:
+        super().__init__()
+        self._share = percentile / 100
+
+    def _kept_bins(self, counts: np.ndarray) -> int:
+        return int(np.searchsorted(counts.cumsum(), self._share * counts.sum())) + 1
+
+
+class Entropy(Histogram):
+    """The limit at which clipping and rounding lose the least information, by Kullback-Leibler divergence."""
+
+    def _kept_bins(self, counts: np.ndarray) -> int:
+        limits = [*range(_STEPS, len(counts), 8), len(counts)]
+        return min(limits, key=lambda kept: self._divergence(counts, kept))
+
+    def _divergence(self, counts: np.ndarray, kept: int) -> float:
+        limit = kept * self._width
+        span = min(max(self.high, 0), limit) + min(max(-self.low, 0), limit)
+        level = (np.arange(kept) * self._width / span * _STEPS).astype(np.intp)
+        clipped = counts[:kept].copy()
+        clipped[-1] += counts[kept:].sum()
+        used = clipped > 0
+        # Each level spreads what it holds evenly over its bins that are in use.
+        rounded = (np.bincount(level, counts[:kept]) / np.maximum(np.bincount(level, used), 1))[level]
+        p, q = clipped[used], np.maximum(rounded[used], 1e-3)
+        return float((p * np.log(p / p.sum() / (q / q.sum()))).sum() / p.sum())
+
+
+def observer(config: Calibration) -> MinMax:
+    if config.method == "percentile":
+        return Percentile(config.calibration_histogram_percentile or PERCENTILE)
+    if config.method == "entropy":
+        return Entropy()
+    weight = config.calibration_moving_average_constant or MOVING_AVERAGE_CONSTANT
+    return MinMax(weight if config.calibration_moving_average else None)
