@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from steadybench import store
+from steadybench.config.dataset import data_sources
 from steadybench.config.experiment import Experiment
 from steadybench.errors import PointFailure, StoreError
 from steadybench.launchers.base import Launchers, Report
@@ -52,7 +53,7 @@ class Resume:
     def _now(self, experiment: Experiment, folder: PointFolder) -> dict[str, Any] | None:
         """Asked of a worker, since `launcher.python` and the rest decide what it sees, and once for all like points."""
         backend = [getattr(experiment.backend, name, None) for name in _BACKEND_KEYS]
-        key = json.dumps([asdict(experiment.launcher), asdict(experiment.model), backend])
+        key = json.dumps([asdict(experiment.launcher), asdict(experiment.model), backend, data_sources(experiment)])
         if key not in self._surroundings:
             try:
                 with self._launchers.start(experiment, folder.log, self._report) as worker:

@@ -5,11 +5,15 @@ A job is a function that takes the session and returns JSON data. The parent nam
 
 import errno
 import faulthandler
+import gc
 import logging
 import os
 import re
+import sys
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from steadybench import cache  # noqa: F401  (it notes the first working folder)
@@ -27,22 +31,41 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """What imports make is almost never garbage, and scanning it takes a seventh of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _locate(session: Session, path: str) -> Any:
+    if not session.owns_process or path.rpartition(".")[0] in sys.modules:
+        return locate(path)
+    with importing():
+        return locate(path)
+
+
 def trial(session: Session) -> Rank:
     """Job: one trial, start to finish."""
-    session.scenario = locate(session.experiment.scenario.implementation)(session)
+    session.scenario = _locate(session, session.experiment.scenario.implementation)(session)
     record: Rank = session.scenario.run()
     return record
 
 
 def surroundings(session: Session) -> dict[str, Any]:
     """Job: the environment that a trial would record now. It loads no model."""
-    source = locate(session.experiment.model.implementation)(session)
-    return environment.describe() | {"model_files": source.fingerprint()}
+    source = _locate(session, session.experiment.model.implementation)(session)
+    data = locate("steadybench.runtime.data.fingerprint.of_experiment")(session)
+    return environment.describe() | {"model_files": source.fingerprint(), "data_files": data}
 
 
 def aside(session: Session, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Job: another worker's errand. Its warnings go back with its answer."""
-    return {"answer": locate(name)(session, **arguments), "warnings": session.warnings}
+    return {"answer": _locate(session, name)(session, **arguments), "warnings": session.warnings}
 
 
 def failure_from(error: BaseException) -> PointFailure:
@@ -123,7 +146,7 @@ class _Service:
     def answer(self, request: dict[str, Any]) -> None:
         try:
             session = self.session = self.session or self._open()
-            answer = locate(request["job"])(session, **request["arguments"])
+            answer = _locate(session, request["job"])(session, **request["arguments"])
             if self._limit:
                 self._limit.check()
             if getattr(session.experiment.launcher, "device_isolation", False):

@@ -73,11 +73,11 @@ def test_a_truncated_result_is_named_kept_and_measured_again(bench, known):
 def test_an_interrupted_sweep_keeps_its_trials_and_says_how_to_go_on(bench, known, monkeypatch):
     measure, made = runner.Runner._trial, []
 
-    def trial(*arguments):
+    def trial(*arguments, **options):
         if len(made) == 3:
             made.append(None)
             raise KeyboardInterrupt
-        made.append(measure(*arguments))
+        made.append(measure(*arguments, **options))
         return made[-1]
 
     monkeypatch.setattr(runner.Runner, "_trial", trial)

@@ -5,7 +5,6 @@ Libraries that only some points need go into a branch, a fork of the server that
 server proper they would add to the memory of every later point.
 """
 
-import gc
 import importlib
 import os
 import signal
@@ -22,6 +21,7 @@ from steadybench.channel import Channel
 from steadybench.launchers import keeper
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.system import environment
+from steadybench.worker import importing
 
 _IMPORTS = (
     "steadybench.runtime.scenarios.inference",
@@ -102,7 +102,6 @@ def serve(control_fd: int) -> NoReturn:
     with suppress(EOFError, OSError):
         _import_libraries(control.receive())
         if _cuda_survives_fork():
-            gc.freeze()  # or a worker's first collection would copy every page of the server
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             control.send("ready")
             while _fork_once(control):
@@ -133,11 +132,10 @@ def _import_libraries(names: Sequence[str]) -> None:
     variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
     was_set = variable in os.environ
     os.environ.setdefault(variable, "1")
-    gc.disable()  # imports make little garbage, and scanning for it slows them down
-    for name in names:
-        importlib.import_module(name)
-    environment.library_versions()  # kept for the workers, whose libraries are the ones imported here
-    gc.enable()
+    with importing():  # which also keeps a worker's first collection from copying every page of the server
+        for name in names:
+            importlib.import_module(name)
+        environment.library_versions()  # kept for the workers, whose libraries are the ones imported here
     if not was_set:
         del os.environ[variable]
 

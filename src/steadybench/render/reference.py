@@ -2,9 +2,14 @@
 
 import inspect
 import json
-from dataclasses import MISSING, fields
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import MISSING, Field, fields
+from typing import Any
 
 from steadybench.config.experiment import GROUPS, Experiment
+from steadybench.config.run_file import RunFile
 from steadybench.config.schema import Section, default_of
 
 _INTRODUCTION = """\
@@ -23,31 +28,47 @@ A dtype may be spelled `float16`, `fp16` or `torch.float16`, in any letter case.
 """
 
 
-def _table(section: type[Section], inherited: tuple[str, ...] = ()) -> str:
-    rows, nested = ["| Key | Default | Meaning |", "| --- | --- | --- |"], []
+def _row(item: Field[Any], default: Any) -> str:
+    text = default if isinstance(default, str | Section) else json.dumps(default)
+    shown = "" if default in (None, "", {}) or isinstance(default, Section) else f"`{text}`"
+    return f"| `{item.name}` | {shown} | {item.metadata['doc']} |"
+
+
+def _blocks(heading: str, section: type[Section], homes: dict[str, str]) -> Iterator[str]:
+    """A section and those inside it. A key that an earlier section explains, by `homes`, is only named."""
+    rows, nested, shared = [], [], defaultdict(list)
     for item in fields(section):
-        if item.name in inherited or not item.metadata.get("doc"):
+        if not item.metadata.get("doc"):
             continue
         default = default_of(item) if item.metadata["implied"] is MISSING else item.metadata["implied"]
+        row = _row(item, default)
         if isinstance(default, Section):
-            nested.append(f"### {default.prefix.rstrip('.')}\n\n{inspect.getdoc(default)}\n\n{_table(type(default))}")
-        text = default if isinstance(default, str | Section) else json.dumps(default)
-        shown = "" if default in (None, {}) or isinstance(default, Section) else f"`{text}`"
-        rows.append(f"| `{item.name}` | {shown} | {item.metadata['doc']} |")
-    return "\n".join(["\n".join(rows) + "\n", *nested] if len(rows) > 2 else [])
+            nested.append(default)
+        elif row in homes:
+            shared[homes[row]].append(f"`{item.name}`")
+            continue
+        homes.setdefault(row, heading.lstrip("# "))
+        rows.append(row)
+    yield heading
+    if section is not Experiment:
+        yield inspect.getdoc(section) or ""
+    if rows:
+        yield "\n".join(["| Key | Default | Meaning |", "| --- | --- | --- |", *rows])
+    for home, keys in shared.items():
+        anchor = re.sub(r"[^\w-]", "", home.lower().replace(" ", "-"))
+        yield f"As under [{home}](#{anchor}): {', '.join(keys)}."
+    for inner in nested:
+        yield from _blocks(f"### {inner.prefix.rstrip('.')}", type(inner), homes)
 
 
 def page() -> str:
-    parts = [_INTRODUCTION, f"## Root\n\n{_table(Experiment)}"]
+    sections: dict[str, type[Section]] = {"Root": Experiment}
     for group, base in GROUPS.items():
-        for choice in base.choices():
-            if not choice.__module__.startswith("steadybench."):
-                continue
-            parent = next((cls for cls in choice.__mro__[1:] if cls in base.choices()), None)
-            inherited = tuple(parent.key_names()) if parent else ()
-            also = f" It also has every key of `{group}={parent.name}`." if parent else ""
-            parts.append(f"## {group}={choice.name}\n\n{inspect.getdoc(choice)}{also}\n\n{_table(choice, inherited)}")
-    return "\n".join(part.rstrip("\n") + "\n" for part in parts)
+        sections |= {f"{group}={cls.name}": cls for cls in base.choices() if cls.__module__.startswith("steadybench.")}
+    sections["The run file of bench tradeoff"] = RunFile
+    homes: dict[str, str] = {}
+    blocks = [block for name, section in sections.items() for block in _blocks(f"## {name}", section, homes)]
+    return "\n\n".join([_INTRODUCTION.rstrip(), *blocks]) + "\n"
 
 
 if __name__ == "__main__":

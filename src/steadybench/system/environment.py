@@ -10,7 +10,10 @@ from typing import Any
 from steadybench.system import cgroup, cpu, gpus
 from steadybench.version import __version__
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "peft", "numpy", "deepspeed", "torchao", "triton")
+_LIBRARIES = (
+    *("torch", "transformers", "accelerate", "bitsandbytes", "peft", "numpy", "deepspeed", "torchao", "triton"),
+    *("onnx", "onnxruntime", "onnxruntime-gpu", "datasets"),
+)
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "OMP_NUM_THREADS",
@@ -81,6 +84,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         variables = {k: v for k, v in environment.get("variables", {}).items() if k != "CUDA_VISIBLE_DEVICES"}
         return {
             "the model's files": environment.get("model_files"),
+            "the data": environment.get("data_files"),
             "the library versions": [environment.get("python"), environment.get("libraries")],
             "the hardware": hardware(environment),
             "the thread or allocator variables": variables,
