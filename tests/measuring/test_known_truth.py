@@ -65,7 +65,7 @@ def test_every_call_has_the_measured_shape_and_no_special_token(bench, known, tm
         *known, *QUICK, shapes, "scenario.warmup_runs=3", "scenario.memory=false", f"model.overrides.journal={journal}"
     )
     prompts = [json.loads(line)["input_ids"] for line in journal.read_text().splitlines()]
-    assert len(prompts) == 1 + 3 + 2 + 1  # first call, warm-up, timed, and the call that reads the output's dtype
+    assert len(prompts) == 1 + 3 + 2 + 2  # first, warm-up, timed, and those that read the output and count the work
     assert all(prompt == prompts[0] for prompt in prompts)
     assert (len(prompts[0]), len(prompts[0][0])) == (4, 100)
     assert not {0, 2} & {token for row in prompts[0] for token in row}

@@ -49,4 +49,5 @@ def describe(result: Result) -> Document:
         else:
             bounds = " – ".join(figure(name, bound) for bound in metric.get("interval", ()))
             table.rows.append([label, figure(name, metric["value"]), bounds])
-    return [*map(Line, _origin(found[0])), *([Line(), table] if table.rows else []), *missing, Line()]
+    scores: Document = [Line(), table] if table.rows else []
+    return [*map(Line, _origin(found[0])), *scores, *missing, Line()]

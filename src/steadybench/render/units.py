@@ -7,6 +7,10 @@ from steadybench.result import Metric
 _SCALES = {
     "s": (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)),
     "B": (("GiB", 2.0**30), ("MiB", 2.0**20), ("KiB", 2.0**10), ("B", 1.0)),
+    "FLOP": (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6), ("kFLOP", 1e3)),
+    "FLOP/s": (("TFLOP/s", 1e12), ("GFLOP/s", 1e9), ("MFLOP/s", 1e6), ("kFLOP/s", 1e3)),
+    "B/s": (("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6), ("kB/s", 1e3)),  # decimal, as on a data sheet
+    "share": (("%", 0.01),),
     "count": (("B", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0)),
 }
 
@@ -23,7 +27,7 @@ def _decimals(value: float, digits: int) -> int:
 def quantity(value: float, unit: str, digits: int = 3) -> str:
     name, size = _scale(value, unit)
     decimals = 0 if size == 1 and unit in ("B", "count") else _decimals(value / size, digits)
-    return f"{value / size:,.{decimals}f}{'' if unit == 'count' else ' '}{name}"
+    return f"{value / size:,.{decimals}f}{'' if unit in ('count', 'share') else ' '}{name}"
 
 
 def span(low: float, high: float, unit: str, digits: int = 3) -> str:

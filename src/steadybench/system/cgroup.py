@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 VMSTAT = Path("/proc/vmstat")
+MEMINFO = Path("/proc/meminfo")
 
 
 def read(path: Path | str) -> str:
@@ -47,6 +48,15 @@ def memory_limit() -> int | None:
     texts = (read(folder / name).strip() for folder in _folders("memory") for name in names)
     # v1 writes "no limit" as a number near 2**63.
     return min((int(text) for text in texts if text.isdigit() and int(text) < 2**60), default=None)
+
+
+def free_memory() -> int | None:
+    """What could still be allocated, on the machine and within every group's limit."""
+    room = [1024 * kibibytes] if (kibibytes := counters(read(MEMINFO)).get("MemAvailable")) else []
+    if limit := memory_limit():
+        stats = (counters(read(folder / "memory.stat")) for folder in _folders("memory"))
+        room.append(limit - next((stat.get("anon", stat.get("total_rss", 0)) for stat in stats if stat), 0))
+    return min(room, default=None)
 
 
 def throttled_seconds() -> float | None:

@@ -20,7 +20,10 @@ def describe() -> dict[str, Any]:
     info = cgroup.read("/proc/cpuinfo")
     model = re.search(r"^model name\s*:\s*(.+)$", info, re.M)
     flags = re.search(r"^(?:flags|Features)\s*:\s*(.+)$", info, re.M)
-    wanted = ("avx2", "avx512f", "avx512_bf16", "avx512_fp16", "avx512_vnni", "amx_bf16", "amx_int8", "sve", "bf16")
+    wanted = (
+        *("avx2", "avx_vnni", "avx512f", "avx512_bf16", "avx512_fp16", "avx512_vnni"),
+        *("amx_bf16", "amx_int8", "sve", "bf16"),
+    )
     cores, quota = allowed_cores(), cgroup.cpu_quota()
     return {
         "model": model[1] if model else platform.processor() or platform.machine(),

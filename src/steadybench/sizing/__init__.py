@@ -1,0 +1,1 @@
+"""What the points of a plan will need, and whether this machine has it."""

@@ -1,0 +1,32 @@
+"""Counted work, probed limits, the plan's sizes and drift, on a GPU."""
+
+import pytest
+from support import readers, sizes
+
+pytestmark = pytest.mark.gpu
+SHAPES = "scenario.input_shapes={batch_size:8,sequence_length:512}"
+
+
+@pytest.mark.parametrize("option", ["backend.torch_dtype=float16", "quantization=bnb_nf4", "quantization=bnb_8bit"])
+def test_counts_and_sizes_match_their_formulas(on_gpu, wide, option):
+    overrides = (SHAPES, "scenario.new_tokens=4", option)
+    scenario = on_gpu(wide, *overrides)
+    record, estimate = (
+        sizes.with_work(scenario),
+        sizes.estimate(f"backend.model={wide}", "backend.device=cuda", *overrides),
+    )
+    expected = sizes.llama_flops(scenario.backend.base.config, 8, 512, 1)
+    assert "work" in record, record["unavailable"]
+    assert record["work"]["phases"]["prefill"]["flops"] == pytest.approx(expected, rel=0.02)
+    assert estimate.weights == pytest.approx(scenario.backend.weight_bytes(), rel=0.05)
+
+
+def test_large_products_reach_a_good_share_of_the_probed_limit(bench_gpu, wide):
+    metrics = bench_gpu(wide, SHAPES, "scenario.method=forward").ok["metrics"]
+    assert 0.3 < metrics["efficiency.mfu"]["value"] < 1.1
+
+
+def test_float16_drifts_a_little_from_the_cpus_float32(bench_gpu, tmp_path):
+    folder = readers.save(tmp_path / "model", "LlamaForCausalLM")
+    metrics = bench_gpu(folder, "backend.torch_dtype=float16", "scenario.drift=true").ok["metrics"]
+    assert 0 < metrics["quality.kl"]["value"] < 0.01 and metrics["quality.agreement"]["value"] > 0.9
