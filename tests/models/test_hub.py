@@ -109,3 +109,10 @@ def test_the_command_sends_a_token_to_hf_endpoint_and_keeps_it_nowhere(command, 
     assert f"Bearer {TOKEN}" in {header for _, path, header in hub.requests if path.endswith("model.safetensors")}
     written = [path.read_text() for path in outcome.folder.rglob("*") if path.is_file()]
     assert TOKEN not in "".join([outcome.out, outcome.err, *written])
+
+
+def test_no_weights_asks_for_no_weight_file(live, hub):
+    scenario = live("backend.model=acme/open", "backend.no_weights=true", FORWARD)
+    assert scenario.call().logits.shape[-1] == 4096
+    asked = {path.rpartition("/")[2] for _, path, _ in hub.requests}
+    assert "config.json" in asked and not [name for name in asked if "safetensors" in name or ".bin" in name]

@@ -29,13 +29,10 @@ def size(default: int | None, doc: str) -> Any:
     return option(default, doc, at_least(1))
 
 
-def token(default: int | None, doc: str) -> Any:
-    def parse(value: int | list[int]) -> int | list[int]:
-        if min(value if isinstance(value, list) else [value], default=-1) < 0:
-            raise ValueError("A token's number is 0 or more. Use null for none.")
-        return value
-
-    return option(default, doc, parse)
+def token(value: int | list[int]) -> int | list[int]:
+    if min(value if isinstance(value, list) else [value], default=-1) < 0:
+        raise ValueError("A token's number is 0 or more. Use null for none.")
+    return value
 
 
 def flag(name: str) -> Any:

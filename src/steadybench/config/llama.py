@@ -39,9 +39,9 @@ class LlamaConfig(ArchitectureConfig):
     tie_word_embeddings: bool = option(False, "The output head shares the embedding's weights.")
     use_cache: bool = option(True, "`false` makes generate read the whole sequence again for each token.")
     pretraining_tp: int = size(1, "Only 1: transformers no longer slices its layers as they were in training.")
-    bos_token_id: int | None = token(1, "Random prompts hold none of these three tokens.")
-    eos_token_id: int | list[int] | None = token(2, "One token or a list. It never cuts a generation short.")
-    pad_token_id: int | None = token(None, "What padded rows are filled with.")
+    bos_token_id: int | None = option(1, "Random prompts hold none of these three tokens.", token)
+    eos_token_id: int | list[int] | None = option(2, "One token or a list. It never cuts a generation short.", token)
+    pad_token_id: int | None = option(None, "What padded rows are filled with.", token)
     is_llama_config: bool = flag("llama")
 
     @property

@@ -68,8 +68,10 @@ class Starcoder2Config(ArchitectureConfig):
     attention_softmax_in_fp32: bool = option(True, "Only `true`: every attention implementation does so.")
     scale_attention_softmax_in_fp32: bool = option(True, "Only `true`: no attention implementation has the choice.")
     tie_word_embeddings: bool = option(True, "The output head shares the embedding's weights.")
-    bos_token_id: int | None = token(49152, "Random prompts hold neither of these two tokens.")
-    eos_token_id: int | list[int] | None = token(49152, "One token or a list. It never cuts a generation short.")
+    bos_token_id: int | None = option(49152, "Random prompts hold neither of these two tokens.", token)
+    eos_token_id: int | list[int] | None = option(
+        49152, "One token or a list. It never cuts a generation short.", token
+    )
     is_starcoder2_config: bool = flag("starcoder2")
 
     def __getattr__(self, name: str) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from steadybench.runtime.memory import MemoryPass
-from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.runtime.models.source import Source
 from steadybench.runtime.tasks.inputs import Inputs
 from steadybench.runtime.tasks.registry import Task
 from steadybench.session import Session
@@ -27,7 +27,7 @@ class Workload:
 
 
 class Backend(ABC):
-    def __init__(self, session: Session, source: Pretrained, task: Task, workload: Workload, device: torch.device):
+    def __init__(self, session: Session, source: Source, task: Task, workload: Workload, device: torch.device):
         self.session = session
         self.source = source
         self.task = task

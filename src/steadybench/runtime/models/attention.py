@@ -1,7 +1,7 @@
 """The kinds of attention that nanotron's Llama and Starcoder2 have, and transformers' do not.
 
-They are written in the model's config under `OWN_ATTENTION`, so a saved model keeps them. The weights are those of the plain
-class, and so is every other part. A model that asks for none of them never comes here.
+They are written in the model's config under `OWN_ATTENTION`, so a saved model keeps them. The weights are those of
+the plain class, and so is every other part. A model that asks for none of them never comes here.
 """
 
 from functools import cache, wraps

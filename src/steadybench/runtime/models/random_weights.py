@@ -42,7 +42,8 @@ def _without_matrix(module: nn.Module, name: str, parameter: Any) -> nn.Paramete
 
 def _skeleton(model_class: Any, config: Any, seed: int) -> Any:
     """The model without its matrices. Its norms, biases and buffers are as its own initialisation makes them."""
-    with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(_without_matrix):
+    hook: Any = _without_matrix  # torch's types leave out that a hook may return a replacement
+    with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(hook):
         torch.default_generator.manual_seed(seed)
         return model_class(copy.deepcopy(config))
 

@@ -37,7 +37,7 @@ class SavedTensors:
 
     @cached_property
     def slices(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for path in self.files:
             try:
                 file: Any = safe_open(path, framework="pt")

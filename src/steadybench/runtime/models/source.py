@@ -76,7 +76,7 @@ class Source(ABC):
     def _dtype(self, loader: dict[str, Any]) -> torch.dtype:
         asked = loader.get("dtype", "auto")
         dtype = (self.config.dtype or torch.float32) if asked in ("auto", None) else asked
-        return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # type: ignore[no-any-return]
+        return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
     def _load(self, model_class: Any, folder: Any = None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         """The model, and transformers' account of the tensors that it missed."""

@@ -49,7 +49,7 @@ class InputMaker:
     def make(self, task: Task) -> Inputs:
         self.model_class = self.source.model_class(task.auto_class)
         self.config = self.source.config_for(self.model_class)
-        inputs: Inputs = locate(f"{__package__}.{task.inputs}")(self)
+        inputs: Inputs = (getattr(self.source, "own_inputs", None) or locate(f"{__package__}.{task.inputs}"))(self)
         call = "generate" if self.new_tokens else "forward"
         for key in self._asked.changed():
             if key not in self._read:

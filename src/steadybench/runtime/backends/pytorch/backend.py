@@ -25,6 +25,7 @@ from steadybench.runtime.backends.pytorch.dtype import Dtype
 from steadybench.runtime.backends.pytorch.eval_mode import EvalMode
 from steadybench.runtime.backends.pytorch.low_memory import LowMemory
 from steadybench.runtime.backends.pytorch.parallel import TensorParallel
+from steadybench.runtime.backends.pytorch.parts import stepping
 from steadybench.runtime.backends.pytorch.quant_method import QuantMethod
 from steadybench.runtime.backends.pytorch.step import Step
 from steadybench.runtime.backends.pytorch.tf32 import Tf32
@@ -71,6 +72,10 @@ class PyTorchBackend(Backend):
         config = self.session.experiment.backend
         assert isinstance(config, PyTorchConfig)
         return config
+
+    @property
+    def stepping(self) -> Any:
+        return stepping(self.base, self.workload)
 
     def prepare(self) -> None:
         self.model_class = self.source.model_class(self.task.auto_class)
@@ -158,7 +163,7 @@ class PyTorchBackend(Backend):
             outputs.extend(leaf.clone() for leaf in tree_leaves(output)[:1] if isinstance(leaf, torch.Tensor))
 
         with (
-            self.base.register_forward_hook(keep),
+            self.stepping.register_forward_hook(keep),
             torch.compiler.set_stance("force_eager"),
         ):
             outputs.append(self.bind()(**one_token))

@@ -41,6 +41,8 @@ class Cache(Step):
                 f"{self.key}={asked} moves the cache off a CUDA GPU, and the device is {self.backend.device}. "
                 "Use dynamic or static."
             )
+        elif asked.endswith("static") and self.backend.source.config.model_type == "blip":
+            raise Unsupported(f"{self.key}={asked} has no room for the image's tokens in BLIP. Use dynamic.")
         elif asked == "quantized":
             name = (self.backend.workload.kwargs.get("cache_config") or {}).get("backend", "quanto")
             module, package = _QUANTIZERS.get(str(name).lower(), _QUANTIZERS["quanto"])
@@ -51,11 +53,11 @@ class Cache(Step):
 
     def apply(self, model: Any) -> Any:
         if self._asked:
-            self.backend.base.generation_config.cache_implementation = self._asked
+            self.backend.stepping.generation_config.cache_implementation = self._asked
         return model
 
     def probing(self) -> AbstractContextManager[Any]:
-        hook: AbstractContextManager[Any] = self.backend.base.register_forward_hook(self._see)
+        hook: AbstractContextManager[Any] = self.backend.stepping.register_forward_hook(self._see)
         return hook
 
     def _see(self, module: Any, args: Any, output: Any) -> None:

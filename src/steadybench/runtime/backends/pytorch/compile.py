@@ -9,6 +9,7 @@ from torch import nn
 
 from steadybench.errors import Unsupported, suggest
 from steadybench.runtime.backends.pytorch import dynamo
+from steadybench.runtime.backends.pytorch.parts import called_by_generate
 from steadybench.runtime.backends.pytorch.step import Step
 
 
@@ -60,7 +61,7 @@ class Compile(Step):
             else:
                 nn.Module.compile(module, **self._arguments)
         if self.backend.workload.method == "generate":
-            self._take_over_generate(self.backend.base)
+            self._take_over_generate(self.backend.stepping)
         # Blocks share their code, and so its limit, yet each can need graphs of its own for its place in the cache.
         settings: Any = torch._dynamo.config
         limit = self.config.torch_compile_config.get("recompile_limit") or settings.recompile_limit * len(modules)
@@ -85,8 +86,8 @@ class Compile(Step):
             raise Unsupported(
                 f"backend.torch_compile_target=regions finds no repeated block in {type(base).__name__}. Use forward."
             )
-        if self.backend.workload.method == "generate":  # which calls the encoder by itself, once
-            return [base, base.get_encoder()] if base.config.is_encoder_decoder else [base]
+        if self.backend.workload.method == "generate":
+            return called_by_generate(base, self.backend.workload)
         return [model if self.config.torch_compile_target == "model" else base]
 
     @contextmanager
