@@ -34,7 +34,7 @@ class _Positional(torch.nn.Module):
         self.model, self._names, self._kwargs = model, names, kwargs
 
     def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for name, value in self.model(**dict(zip(self._names, tensors, strict=True)), **self._kwargs).items():
             parts = {f"{name}.{i}": part for i, part in enumerate(value)} if isinstance(value, tuple) else {name: value}
             found |= {key: part for key, part in parts.items() if isinstance(part, torch.Tensor)}
@@ -55,7 +55,7 @@ def _samples(session: Session, source: Source, task: Task, sizes: dict[str, Any]
         maker = InputMaker(replace(session, warnings=[]), source, shapes, 0)
         inputs = maker.make(task)
         if segments:
-            inputs["token_type_ids"] = maker.random.integers(2, size=inputs["input_ids"].shape)
+            inputs["token_type_ids"] = np.asarray(maker.random.integers(2, size=inputs["input_ids"].shape))
         samples.append(inputs)
     return samples
 

@@ -40,7 +40,7 @@ def _refuse_unfit(path: str, facts: dict[str, Any]) -> None:
         raise Unsupported(f"{path} is in {facts['dtype']}, and only float32 can be quantized. Use its float32 file.")
     if facts["opset"] < QUANTIZED_OPSET:
         raise Unsupported(
-            f"{path} has opset {facts['opset']}, which lacks the int8 operators. Export it at {QUANTIZED_OPSET} or later."
+            f"{path} has opset {facts['opset']}, which lacks the int8 operators. Export at {QUANTIZED_OPSET} or later."
         )
 
 

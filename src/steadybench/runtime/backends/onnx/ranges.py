@@ -11,6 +11,7 @@ from steadybench.config.onnx_quantization import MOVING_AVERAGE_CONSTANT, PERCEN
 
 _BINS = 4096
 _STEPS = 255  # between the ends of an 8-bit range
+_MOST_CLIPPED = 0.01  # of the values, by the entropy method
 _HUGE = 1e30  # a mask's "minus infinity", which no scale can hold beside real values
 
 
@@ -82,7 +83,9 @@ class Entropy(Histogram):
     """The limit at which clipping and rounding lose the least information, by Kullback-Leibler divergence."""
 
     def _kept_bins(self, counts: np.ndarray) -> int:
-        limits = [*range(_STEPS, len(counts), 8), len(counts)]
+        # A limit below nearly all values would pile them into one bin, which rounding then seems not to harm.
+        least = max(_STEPS, int(np.searchsorted(counts.cumsum(), (1 - _MOST_CLIPPED) * counts.sum())) + 1)
+        limits = [*range(least, len(counts), 8), len(counts)]
         return min(limits, key=lambda kept: self._divergence(counts, kept))
 
     def _divergence(self, counts: np.ndarray, kept: int) -> float:

@@ -23,7 +23,7 @@ def tidy(model: Any) -> dict[str, str]:
     graph, taken = model.graph, set[str]()
     initializers = {tensor.name for tensor in graph.initializer}
     twins = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "Identity" and n.input[0] in initializers}
-    origins = {}
+    origins: dict[str, str] = {}
     for index, node in enumerate(graph.node):
         node.input[:] = [twins.get(name, name) for name in node.input]
         given = node.name
@@ -64,8 +64,9 @@ class Selection:
         if found := [node for node in self.wiring.nodes if self._origins.get(node.name) == entry]:
             return found
         nearest = difflib.get_close_matches(entry, {*PATTERNS, *self._origins.values()}, n=1)
+        guess = f"Did you mean {nearest[0]}? " if nearest else ""
         raise Unsupported(
-            f"quantization.node_exclusion: no node is named {entry}. {f'Did you mean {nearest[0]}? ' if nearest else ''}"
+            f"quantization.node_exclusion: no node is named {entry}. {guess}"
             f"Give the name of a node in {self._file}, or a pattern: {', '.join(PATTERNS)}."
         )
 
