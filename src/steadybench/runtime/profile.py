@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from steadybench.config.schema import locate
@@ -32,7 +31,7 @@ def _torch_operators(call: Callable[[], Any], trace: Path, on_gpu: bool) -> list
             "seconds": (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6,
         }
         for event in profiler.key_averages()
-        if not on_gpu or (event.device_type == DeviceType.CUDA and not event.is_user_annotation)
+        if not on_gpu or (event.device_type.name == "CUDA" and not event.is_user_annotation)
     ]
 
 

@@ -71,6 +71,10 @@ def compare(reference: Any, predictions: torch.Tensor) -> record.Row:
     }
 
 
+def _save(path: Path, arrays: dict[str, Any]) -> None:
+    np.savez(path, **arrays)
+
+
 def make_reference(session: Session, folder: str, count: int) -> None:
     """Job: run the checkpoint in float32 on the CPU, with no option applied, on the inputs in `folder`."""
     session.report(Progress("running the float32 reference"))
@@ -90,7 +94,7 @@ def make_reference(session: Session, folder: str, count: int) -> None:
                 f"scenario.drift has no reference: {source.name} gives NaN or infinity in float32 too. "
                 "Check the checkpoint."
             )
-        np.savez(path, **summary(predictions, has_classes))
+        _save(path, summary(predictions, has_classes))
 
 
 class Drift:
@@ -119,7 +123,7 @@ class Drift:
         def build(folder: Path) -> None:
             for index, probe in enumerate(flat):
                 positions = np.array(probe.positions or [], int)
-                np.savez(folder / f"{index}.npz", positions=positions, **probe.inputs)
+                _save(folder / f"{index}.npz", probe.inputs | {"positions": positions})
             session.aside(f"{__name__}.make_reference", folder=str(folder), count=len(flat))
 
         self._folder = cache.entry("drift", key, build)
