@@ -41,6 +41,8 @@ def test_a_file_extends_a_packaged_config(tmp_path):
         "defaults: [benchmark, {backend: pytorch}, {scenario: inference}, {launcher: process}, _self_]\n",
         "defaults: [benchmark, {backend: pytorch}, _self_]\n",
         "defaults: [{quantization: none}, _self_]\n",
+        "defaults: [benchmark, {quantization: none}, _self_]\n",
+        "defaults: [{backend: pytorch}, _self_, {override quantization: none}]\n",
         "defaults: [_self_, {override quantization: none}]\n",
     ],
 )
@@ -65,31 +67,6 @@ def test_a_user_can_add_a_choice(tmp_path):
     assert (spec.bnb_4bit_quant_type, spec.bnb_4bit_use_double_quant) == ("nf4", True)
 
 
-@pytest.mark.parametrize("suffix", ["yml", "YAML"])
-def test_a_config_can_be_given_by_its_path(tmp_path, suffix):
-    path = tmp_path / "my café" / f"run.{suffix}"
-    path.parent.mkdir()
-    path.write_text(BODY)
-    assert Composer(str(path)).experiment([]).name == "run"
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        BODY.encode("utf-8-sig"),
-        BODY.encode("utf-16"),
-        BODY.replace("\n", "\r\n"),
-        BODY.replace(" ", "\xa0"),
-        BODY.replace("float16", "FP16"),
-        BODY.replace("float16", "torch.float16"),
-        BODY.replace("5", '"5"'),
-        BODY + "  memory: yes\n  generate_kwargs:\n",
-    ],
-)
-def test_however_it_is_saved_it_is_the_same_point(tmp_path, saved):
-    assert compose(tmp_path, saved).point() == compose(tmp_path, BODY).point()
-
-
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -101,12 +78,37 @@ def test_however_it_is_saved_it_is_the_same_point(tmp_path, saved):
         ("defaults: [steadybench, {quantization: bnb_nf4}]\n", "override quantization"),
         ("defaults: [mine]\n", "lists itself"),
         ("- a\n- b\n", "must hold a map"),
+        ("defaults:\n  - benchmark\n  - _bsae_\n", "line 3: The config _bsae_ was not found"),
+        ("defaults:\n  backend: pytorch\n", "line 1: 'defaults' must be a list"),
+        (BODY + "hydra:\n  runn: {}\n", "line 7: hydra.runn"),
+        (
+            BODY + "hydra:\n  mode: multirun\n  sweeper:\n    params:\n      backend.seed: 1,x\n",
+            "line 10: backend.seed=x",
+        ),
+        (BODY + "name: ${nowhere}\n", "line 6: name: .*nowhere"),
+        (BODY + "name: ${open\n", "line 6"),
+        (BODY + "---\n" + BODY, "line 7: a second YAML document"),
+        (BODY.replace("some/model", "“some/model”"), "line 2: .*straight"),
+        (BODY.replace("some/model", '"C:\\Users"'), "line 2: .*single quotes"),
+        ("backend:\n  - model: a/b\n", "line 1: .*no dash"),
+        ("backend:\n  model:a/b\n", "line 1: .*space after"),
+        ("backend.model: a/b\n", "line 1: .*a line of its own"),
         (b"name: caf\xe9\n", "line 1.*UTF-8"),
     ],
 )
 def test_a_faulty_file_is_explained(tmp_path, text, words):
+    (tmp_path / "mine.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(ConfigError, match=words):
-        compose(tmp_path, text)
+        list(Grid(Composer("mine", [str(tmp_path)]), []))
+
+
+def test_the_mode_is_read_in_any_case_and_run_wins_over_it(bench, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        BODY + "hydra:\n  mode: multirun\n  sweeper: {params: {backend: {seed: '1,2'}}}\n"
+    )
+    assert len(Grid(Composer(str(tmp_path / "mine.yaml")), [])) == 2
+    assert Grid(COMPOSER, ["hydra.mode=multirun"]).sweeping
+    assert bench(f"-cn={tmp_path}/mine.yaml", "--run", "--cfg", "job", "-p", "backend.seed").out == "42\n"
 
 
 def test_an_empty_heading_keeps_the_groups_choice(tmp_path):

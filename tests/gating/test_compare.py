@@ -23,7 +23,7 @@ def save(tmp_path):
         result = {
             "status": "ok",
             "point": "tiny",
-            "config": {},
+            "config": {"model": {"name": "pretrained"}},
             "settings": {"model.name_or_path": "tiny", **(settings or {})},
             "effective": {"method": "forward", "start_method": start},
             "environment": {"cpu": {"model": cpu}},

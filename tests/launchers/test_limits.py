@@ -98,7 +98,7 @@ def test_numactls_refusal_and_absence_are_explained(experiment, numactl, tmp_pat
         "cpu_affinity=-1",
         "numactl_kwargs.membnid=0",
         "numactl_kwargs.localalloc=0",
-        "device_isolation_action=kill",
+        "device_isolation_action=stop",
     ],
 )
 def test_wrong_values_are_refused(experiment, override):

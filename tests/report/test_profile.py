@@ -17,7 +17,7 @@ def traces(run):
 
 
 def test_one_call_is_traced_and_an_older_trace_is_kept(bench, bert):
-    words = (f"backend.model={bert}", "launcher=inline", "scenario.trials=2", "scenario.memory=false", *PROFILED)
+    words = (f"backend.model={bert}", "scenario.trials=2", "scenario.memory=false", *PROFILED)
     run = bench(*words)
     (trace,) = traces(run)
     found = run.ok["trials"][0]["ranks"][0]["profile"]

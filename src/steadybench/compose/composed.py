@@ -85,5 +85,5 @@ class Composed:
             return values
         finally:
             HydraConfig.instance().cfg = outer
-            for key in set(root.keys()) - {"hydra"}:
-                del root[key]
+            for added in set(root.keys()) - {"hydra"}:
+                del root[added]

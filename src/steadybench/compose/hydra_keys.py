@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra.core.override_parser.types import Override
@@ -22,7 +22,7 @@ class HydraKeys:
     """Building one moves into `job` the keys that an override may still change."""
 
     def __init__(self, hydra: DictConfig, job: dict[str, Any], subdir_is_set: bool) -> None:
-        self.raw: Any = OmegaConf.to_container(hydra)
+        self.raw = cast(dict[str, Any], OmegaConf.to_container(hydra))
         for key in ("sweeper", "launcher"):
             if not isinstance(self.raw[key], dict):
                 raise ConfigError(f"hydra.{key} holds options. To choose one, use hydra/{key}=CHOICE.")
@@ -74,7 +74,7 @@ class HydraKeys:
         return [f"{key} does not apply: {reason}." for key, reason in unused.items() if reason]
 
     def _chosen(self, group: str) -> bool:
-        return self.raw["runtime"]["choices"].get(group) != "default"
+        return bool(self.raw["runtime"]["choices"].get(group) != "default")
 
 
 def anchor_paths(data: dict[str, Any]) -> None:

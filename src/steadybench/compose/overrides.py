@@ -46,7 +46,8 @@ def _is_keyword(text: str) -> bool:
 def parse(parser: OverridesParser, line: str) -> Override:
     redact.remember_in_text(line)
     key, equals, value = line.partition("=")
-    levels = accumulate((character in "[{(") - (character in "]})") for character in value)
+    unquoted = re.sub(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\"""", "", value)
+    levels = accumulate((character in "[{(") - (character in "]})") for character in unquoted)
     if key.count(".") + max(levels, default=0) >= MOST_LEVELS:
         raise ConfigError(f"The override of {key[:80]} passes the limit of {MOST_LEVELS} levels of nesting.")
     attempts = [f"{key}={value.upper()}" if key.lstrip("+") == "hydra.mode" else line]

@@ -172,7 +172,7 @@ class Gate:
 
     def _contrast(self, matchup: Matchup, pair: pairs.Pair, remark: Callable[[str, str], None]) -> None:
         old, new = pair["sides"][BASELINE], pair["sides"][CANDIDATE]
-        facts = [
+        facts: list[dict[str, Any]] = [
             {**side["ranks"][0], "settings": side["settings"], "effective": side["ranks"][0]["effective"] | start}
             for side in (old, new)
             for start in [{"start_method": side["start_method"]}]

@@ -85,7 +85,7 @@ class Report:
         parts = [
             models.pop() if len(models) == 1 else units.counted(len(models), "model"),
             units.counted(len(rows), "point") + f", {failed:,} failed" * bool(failed),
-            *list(self._surroundings.get("GPUs") or self._surroundings.get("CPU", ()))[:1],
+            *list(self._surroundings.get("GPUs") or self._surroundings.get("CPU", {}))[:1],
             " to ".join(dict.fromkeys(days[:1] + days[-1:])),
         ]
         kinds = Counter(judgement.kind.lower() for judgement in self._judgements)
