@@ -83,7 +83,8 @@ def test_an_example_is_accepted(bench, path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs(bench, path):
     short = ("scenario.iterations=1", "scenario.warmup_runs=0", "scenario.trials=1", "scenario.new_tokens=2")
-    assert bench(f"--config-name={path}", *QUICK, *short, "scenario.memory=false").ok["status"] == "ok"
+    brief = ["scenario.max_eval_samples=20"] if path.stem == "evaluation" else [*QUICK, *short, "scenario.memory=false"]
+    assert bench(f"--config-name={path}", *brief).ok["status"] == "ok"
 
 
 @pytest.mark.slow

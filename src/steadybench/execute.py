@@ -63,7 +63,7 @@ class Execution:
         try:
             from steadybench.report.page import Report
 
-            write_atomically(path, Report(self.results).html())
+            write_atomically(path, Report(self.results).html(in_order=True))  # numbered as in the table
         except Exception as error:
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             retry = shlex.join(["bench", "report", *map(str, self.plan.folders)])

@@ -96,7 +96,9 @@ def test_the_probe_divides_the_work_of_its_kernels_by_their_fastest_time(monkeyp
         def time(self, call):
             self.samples += 1
             is_product = getattr(call, "func", None) is torch.mm
-            return (2 * len(call.args[0]) ** 3 / 1e9 if is_product else 1e-3) * (1 + self.samples % 2), call()
+            return (2 * len(call.args[0]) * call.args[1].numel() / 1e9 if is_product else 1e-3) * (
+                1 + self.samples % 2
+            ), call()
 
     monkeypatch.setattr(probe, "clock_for", lambda devices: Clock())
     monkeypatch.setattr(probe, "buffer_bytes", lambda device: 2**20)

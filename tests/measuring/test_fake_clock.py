@@ -145,8 +145,8 @@ def cpu(**changes):
 @pytest.mark.parametrize(
     ("latencies", "changes", "code", "words"),
     [
-        ([1.0] * 10 + [1.5] * 10, {}, "drift", "50% longer"),
-        ([1.5] * 10 + [1.0] * 10, {}, "drift", "scenario.warmup_runs"),
+        ([1.0] * 10 + [1.5] * 10, {}, "timing_drift", "50% longer"),
+        ([1.5] * 10 + [1.0] * 10, {}, "timing_drift", "scenario.warmup_runs"),
         ([1.0] * 9 + [4.0] + [1.0] * 10, {}, "outliers", "1 of 20 calls"),
         ([1.0] * 20, {"cpu": cpu(busy=20.0)}, "busy", "0.8 of the 2 cores"),
         ([1.0] * 20, {"cpu": cpu(stolen=5.0)}, "busy", "0.5 of the 2 cores"),

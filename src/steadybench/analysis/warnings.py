@@ -84,7 +84,7 @@ def _found(trial: Trial, new_tokens: int | None) -> Iterator[Notice]:
         yield from rank["warnings"]
     checks = {
         "unsteady": _unsteady(ranks),
-        "drift": _drift(ranks),
+        "timing_drift": _drift(ranks),
         "outliers": _outliers(ranks),
         "busy": _busy(ranks),
         "throttled": _throttled(ranks),

@@ -183,7 +183,10 @@ class Gate:
             remark("random_inputs", f"Times and memory are of forward calls on random inputs ({shapes}).")
         if old["settings"] == new["settings"]:
             remark("same_sides", "Both sides have the same settings, so this gate shows only the machine's noise.")
-        if "output" in old and "output" in new and (how := output_difference(old["output"], new["output"])):
+        comparable = (
+            "output" in old and "output" in new and len({f["effective"].get("random_weights") for f in facts}) == 1
+        )
+        if comparable and (how := output_difference(old["output"], new["output"])):
             remark(
                 "different_outputs",
                 f"The two sides produced different outputs: {how}. Check that the candidate is still correct.",

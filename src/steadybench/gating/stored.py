@@ -16,7 +16,7 @@ from steadybench.gating.verdict import BASELINE, CANDIDATE, SIDES, Comparison, F
 from steadybench.result import Result
 from steadybench.system import environment
 
-_DOUBTS = ("busy", "throttled", "drift", "unsteady", "inline")
+_DOUBTS = ("busy", "throttled", "timing_drift", "unsteady", "inline")
 
 
 def compare(baseline: Path, candidate: Path, criteria: Criteria, ignored: Sequence[str] = ()) -> Verdict:

@@ -134,16 +134,17 @@ def order(value: Any) -> tuple[int, float, str]:
 
 
 class Points:
-    """All the entries, numbered in the order of their settings, and the words for them."""
+    """All the entries, numbered in the order of their settings unless they are `in_order`, and the words for them."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[Entry], in_order: bool = False) -> None:
         _tell_apart(entries)
         _share_scores(entries)
         keys = varying_keys([entry.row for entry in entries])
         self.work_keys = [key for key in keys if _MODEL.fullmatch(key) or _INPUTS.fullmatch(key)]
         self.keys = [*self.work_keys, *(key for key in keys if key not in self.work_keys)]
         self.names = dict(zip(self.keys, short_names(self.keys), strict=True))
-        self.all = sorted(entries, key=lambda entry: [order(entry.row.setting(key)) for key in self.keys])
+        by = [] if in_order else self.keys
+        self.all = sorted(entries, key=lambda entry: [order(entry.row.setting(key)) for key in by])
         for number, entry in enumerate(self.all, 1):
             entry.number = number
         self.ok = [entry for entry in self.all if entry.row.status == "ok"]

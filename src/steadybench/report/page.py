@@ -91,9 +91,9 @@ class Report:
         kinds = Counter(judgement.kind.lower() for judgement in self._judgements)
         return [*(parts if rows else ()), *(units.counted(count, kind) for kind, count in kinds.items())]
 
-    def html(self) -> bytes:
-        """Call it once."""
-        points = Points(self._entries)
+    def html(self, in_order: bool = False) -> bytes:
+        """Call it once. `in_order` numbers the points as their paths were given."""
+        points = Points(self._entries, in_order)
         overview, line_of = Overview(points), {id(entry): line for line, entry in enumerate(self._entries)}
         keys, views = overview.keys(), overview.views()
         self._pack(
@@ -114,6 +114,7 @@ class Report:
             version=__version__,
             summary=self._summary(points),
             answer=answer(points) if points.all else None,
+            tally=verdicts.tally(self._judgements),
             points=points,
             shares_scores=any(entry.scored not in (None, entry) for entry in points.all),
             keys=keys,

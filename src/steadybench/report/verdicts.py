@@ -1,5 +1,6 @@
 """Stored gates and tradeoffs, as the report shows them."""
 
+from collections import Counter
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -73,3 +74,12 @@ def tradeoff(data: dict[str, Any], path: Path) -> Judgement:
     assert isinstance(headline, Line)
     html = markup.render("judgement.html", sides=[], blocks=blocks, chart=False, path=str(path))
     return Judgement("Tradeoff", headline, html)
+
+
+def tally(judgements: list[Judgement]) -> str:
+    """Such as `2 × pass, 1 × regression`. A verdict's headline starts with its word."""
+    words = Counter(
+        "tradeoff" if found.kind == "Tradeoff" else found.headline.text.partition(":")[0].lower()
+        for found in judgements
+    )
+    return "Verdicts: " + ", ".join(f"{count} × {word}" for word, count in words.most_common())

@@ -16,7 +16,7 @@ from steadybench.tradeoff.timing import speedups
 SCHEMA_VERSION = 1
 Results = dict[str, Result]  # by side
 # These concern one side's own times, and stay in its result. Taking turns keeps them out of the speed-up.
-_OWN_TIMES = ("drift", "outliers")
+_OWN_TIMES = ("timing_drift", "outliers")
 _ONCE = ("busy", "throttled")  # their wording differs in a figure from process to process
 
 

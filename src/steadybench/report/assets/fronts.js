@@ -23,6 +23,7 @@ function drawFront(chart, chosen, { metrics }, name, kinship) {
     y: members.map((point) => y.of(point.figures[name][0])),
     text: members.map((point) => `#${point.number}`),
     textposition: "top right",
+    cliponaxis: false,
     textfont: { size: 11, color: GREY },
     marker: { color, symbol, size: few ? 10 : 7 },
     hovertext: members.map((point) =>

@@ -20,6 +20,7 @@ Kernel = tuple[float, Callable[[], Any]]  # its operations or bytes, and the cal
 SECONDS = 1.5  # of sampling
 _LONG_ENOUGH = 0.004  # seconds; a product this long hides the cost of starting it
 _SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_FEW_ROWS = 32
 _FEWEST_ROUNDS = 3
 _CACHES_IN_BUFFER = 8
 _ROW = 4096
@@ -38,17 +39,21 @@ def buffer_bytes(device: torch.device) -> int:
 
 
 def _products(device: torch.device, dtype: torch.dtype, clock: Clock) -> Iterator[Kernel]:
-    """With the weight laid out as `nn.Linear` has it, and the other way. Libraries can differ tenfold between them."""
+    """With the weight laid out as `nn.Linear` has it, and the other way. Libraries can differ tenfold between them.
+
+    A slow dtype reaches long rows, where it does best, only in products of a few rows.
+    """
     product = torch.mm if dtype.is_floating_point else torch._int_mm
-    for transposed in (True, False):
-        for size in _SIZES:
-            left, right = (torch.randn(size, size, device=device).mul_(4).to(dtype) for _ in range(2))
+    for transposed, most_rows in ((True, _SIZES[-1]), (False, _SIZES[-1]), (True, _FEW_ROWS)):
+        for size in _SIZES if most_rows > _FEW_ROWS else _SIZES[:5]:
+            rows = min(size, most_rows)
+            left, right = (torch.randn(count, size, device=device).mul_(4).to(dtype) for count in (rows, size))
             output = torch.empty_like(left, dtype=dtype if dtype.is_floating_point else torch.int32)
             call = partial(product, left, right.T if transposed else right, out=output)
             # On a busy machine even a small product can take long, so one slow sample does not end the search.
             seconds = min(clock.time(call)[0] for _ in range(3))
             if seconds > _LONG_ENOUGH / 16 or size == _SIZES[-1]:
-                yield 2 * size**3, call
+                yield 2 * rows * size**2, call
             if seconds > _LONG_ENOUGH * 4:
                 break
 
