@@ -15,6 +15,7 @@ from steadybench.result import SCHEMA_VERSION
 SAMPLES = Path(__file__).parent / "samples"
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(llama, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import sys

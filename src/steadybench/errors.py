@@ -51,10 +51,13 @@ def suggest(given: object, known: Iterable[str], noun: str = "choices") -> str:
 
 
 def missing_package(needed_by: str, package: str, extra: str | None = None) -> Unsupported:
-    command = f"Install it with: pip install {package}"
+    """`package` may name several, with spaces between them."""
+    several = " " in package
+    command = f"Install {'them' if several else 'it'} with: pip install {package}"
     if extra:
         command += f' (or, in a checkout of steadybench: pip install ".[{extra}]")'
-    return Unsupported(f"{needed_by} needs {package}, which is not installed. {command}")
+    verb = "are" if several else "is"
+    return Unsupported(f"{needed_by} needs {package.replace(' ', ', ')}, which {verb} not installed. {command}")
 
 
 def timed_out(seconds: float | None, phase: str) -> PointFailure:

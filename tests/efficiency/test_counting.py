@@ -74,6 +74,7 @@ def test_bettertransformer_counts_what_the_plain_encoder_does_less_its_padding(l
     assert 0.3 * plain < phases(live(*fused, "scenario.input_shapes.padding=0.5"))["forward"]["flops"] < 0.5 * plain
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_counted_without_compiling_again(live, gqa):
     scenario = live(gqa, *FORWARD, "backend.torch_compile=true", "backend.torch_compile_config.backend=eager")
     before = dynamo.Tally.read()

@@ -21,6 +21,7 @@ ACTION = ROOT / ".github/actions/gate"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_no_worker_outlives_the_gate_and_its_pairs_are_kept(known, tmp_path, number):
     family = Family()
     words = [BENCH, "gate", *known, "--candidate=", "--metric=forward.latency=0.0001%", f"output_dir={tmp_path}"]

@@ -115,6 +115,7 @@ def test_a_sweep_gates_every_point_and_goes_on_after_a_failure(gate):
         pytest.param("fault=hang", ("launcher.timeout=5",), "launcher.timeout=5", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_side_that_fails_ends_the_gate_with_its_cause(gate, overrides, flags, cause):
     candidate = " ".join(f"model.overrides.{override}" for override in overrides.split())
     outcome = gate(candidate, "--metric", "forward.latency", *flags)
@@ -144,6 +145,7 @@ def test_a_failed_baseline_is_not_called_a_regression(gate):
 
 
 @pytest.mark.parametrize("way", ["forecast", "failure", "flag"])
+@pytest.mark.slow
 def test_sides_that_do_not_fit_together_alternate(gate, monkeypatch, way):
     live, most, own_ask = set(), [], ProcessWorker.ask
 

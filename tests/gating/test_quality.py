@@ -137,6 +137,7 @@ def gate(bench, classifier, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_gate_scores_both_sides_and_keeps_their_results(gate):
     outcome = gate("scenario.batch_size=3", *EVALUATION, "--floor", "quality.accuracy=99%", "--metric=quality.accuracy")
     assert (outcome.code, outcome.found) == (1, [("quality.accuracy", "pass"), ("quality.accuracy", "regression")])

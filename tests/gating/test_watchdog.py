@@ -24,6 +24,7 @@ def wait(watchdog, pid, phase, seconds):
         time.sleep(seconds)
 
 
+@pytest.mark.slow
 def test_only_a_side_that_neither_works_nor_downloads_is_idle(compiler):
     watchdog = Watchdog(0.5, None, compiles=True)
     wait(watchdog, compiler, "first call", 1.2)

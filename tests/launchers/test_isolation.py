@@ -35,12 +35,14 @@ def ours():
     return [watch._pid for watch in Isolation._live]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_only_the_worker_holds_is_fine(run, gpu):
     gpu.pids = ours
     assert run("launcher.device_isolation_action=error")["status"] == "ok"
 
 
 @pytest.mark.parametrize("launcher", ["process", "torchrun"])
+@pytest.mark.slow
 def test_another_process_warns_or_fails(run, gpu, launcher):
     gpu.pids = lambda: [*ours(), HOST_PID]
     warned = run(f"launcher={launcher}")

@@ -41,11 +41,13 @@ def test_a_runaway_load_is_stopped_before_it_ends(start, known):
     assert caught.value.status == "out_of_memory"
 
 
+@pytest.mark.slow
 def test_the_memory_limit_holds_for_each_rank(run):
     result = run("launcher=torchrun", "model.overrides.spike_mib=700", "launcher.memory_limit=700MiB")
     assert result["status"] == "out_of_memory" and result["error"]["message"].startswith("Rank")
 
 
+@pytest.mark.slow
 def test_cores_are_set_before_any_library_is_imported(run):
     before = os.sched_getaffinity(0)
     result = run(f"launcher.cpu_affinity={max(before)}")

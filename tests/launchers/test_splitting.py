@@ -33,6 +33,7 @@ def files_of(pids):
 
 
 @pytest.mark.parametrize("split", [TP, pytest.param(("launcher=torchrun", DEEPSPEED), marks=needs_deepspeed)])
+@pytest.mark.slow
 def test_two_ranks_give_the_whole_models_output_from_part_of_its_weights(start, wide_llama, split):
     def observe(*overrides):
         with start(f"backend.model={wide_llama}", "scenario.new_tokens=4", *overrides) as worker:

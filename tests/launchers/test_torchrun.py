@@ -50,6 +50,7 @@ def test_ranks_answer_one_job_after_another_on_loopback_only(start, known):
         ("allocate", "out_of_memory", "Out of memory"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_rank_ends_the_point_with_its_own_error(start, known, fault, status, words):
     with (
         pytest.raises(PointFailure, match=f"Rank 1: .*{words}") as caught,
@@ -61,6 +62,7 @@ def test_a_failed_rank_ends_the_point_with_its_own_error(start, known, fault, st
     assert not any(map(psutil.pid_exists, [*pids, worker._agent.pid]))
 
 
+@pytest.mark.slow
 def test_a_timeout_stops_every_rank(start, known):
     with pytest.raises(PointFailure) as caught, start(*known, "launcher=torchrun", "launcher.timeout=2") as worker:
         worker.ask(f"{JOBS}.start")
@@ -75,6 +77,7 @@ def test_the_interface_is_the_one_named(bench, known):
 
 
 @pytest.mark.parametrize("backend", ["c10d", "static"])
+@pytest.mark.slow
 def test_two_nodes_meet_for_each_trial_and_both_get_every_rank(start, experiment, known, backend):
     shared = (*known, *two_nodes(), f"launcher.rdzv_backend={backend}", "launcher.rdzv_id=ours")
     points = [experiment(*shared, f"launcher.rdzv_configs.rank={node}") for node in (0, 1)]
@@ -95,6 +98,7 @@ def test_two_nodes_meet_for_each_trial_and_both_get_every_rank(start, experiment
 
 
 @pytest.mark.parametrize(("rank", "fault", "words"), [(0, "raise", "the model gave up"), (1, "segfault", "SIGSEGV")])
+@pytest.mark.slow
 def test_a_rank_that_fails_on_one_node_is_named_on_both(start, known, rank, fault, words):
     def node(worker):
         with pytest.raises(PointFailure, match=f"Rank {rank}: .*{words}") as caught, worker:

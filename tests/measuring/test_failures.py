@@ -44,6 +44,7 @@ def test_the_kernels_kill_is_told_from_anyone_elses(bench, known, monkeypatch):
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_parent(known, tmp_path, start_method):
     family = Family()
     arguments = [*known, "model.overrides.fault=hang", f"launcher.start_method={start_method}"]

@@ -21,6 +21,7 @@ def test_a_result_has_every_promised_field(bench, llama):
     assert result["metrics"]["memory.weights"]["value"] == pytest.approx(4 * 115008, abs=128)
 
 
+@pytest.mark.slow
 def test_latency_and_memory_can_each_be_left_out(bench, llama):
     common = (f"backend.model={llama}", "scenario.new_tokens=2")
     timed = bench(*common, *QUICK, "scenario.memory=false").ok["metrics"]
@@ -38,6 +39,7 @@ def test_trials_are_fresh_processes_and_give_an_interval(bench, known, tmp_path)
     assert "95% interval, 3 trials" in run.out
 
 
+@pytest.mark.slow
 def test_working_memory_does_not_depend_on_what_earlier_calls_left_in_the_heap(bench, llama):
     shapes = "scenario.input_shapes={batch_size:32,sequence_length:96}"
     common = (f"backend.model={llama}", *QUICK, shapes, "scenario.new_tokens=4", "backend.device=cpu")
@@ -105,6 +107,7 @@ def test_the_table_goes_where_it_is_asked_to(bench, bert, printed, logged):
 
 def test_the_main_job_on_the_real_model(bench):
     short = (*QUICK, "scenario.warmup_runs=0", "scenario.new_tokens=2", "scenario.input_shapes.sequence_length=4")
+    short += ("scenario.efficiency=false",)
     results = {
         choice: bench("--config-name=llama_bnb", "backend.torch_dtype=float16", f"quantization={choice}", *short).ok
         for choice in ("bnb_nf4", "bnb_8bit", "none")

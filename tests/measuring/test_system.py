@@ -51,6 +51,7 @@ def test_the_working_folders_commit_is_recorded(tmp_path, monkeypatch):
     assert environment.describe()["git"]["dirty"]
 
 
+@pytest.mark.slow
 def test_a_really_busy_machine_is_noticed(bench, known):
     spin = "import time\nend = time.time() + 120\nwhile time.time() < end: pass"
     hogs = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(1 + len(cpu.allowed_cores()) // 3)]

@@ -54,6 +54,7 @@ def test_spectral_mup_takes_gate_and_up_as_one():
 
 
 @pytest.mark.parametrize("init", ["std=0.02", "use_mup=true"])
+@pytest.mark.slow
 def test_a_deep_model_stays_in_the_range_of_float16(init):
     sizes = ("model.num_hidden_layers=32", "model.hidden_size=256", "model.intermediate_size=512")
     model = build("model=llama_tiny", *sizes, f"model.init_method.{init}", dtype=torch.float16)

@@ -12,8 +12,10 @@ from support import readers, zoo
 from support.commands import QUICK
 from support.graphs import logits, said
 
+from steadybench.compose.composer import Composer
 from steadybench.errors import PointFailure, Unsupported
 from steadybench.runtime.backends.onnx import export, sessions
+from steadybench.runtime.devices import device_name
 
 slow = pytest.mark.slow
 
@@ -141,6 +143,13 @@ def test_a_file_that_is_no_model_is_named(ort, tmp_path):
 def test_what_cannot_work_is_refused_with_the_way_out(bench, overrides, words):
     run = bench("backend=onnxruntime", "backend.model=a/b", *overrides)
     assert run.code == 2 and words in " ".join(run.err.split())
+
+
+def test_int8_takes_the_cpu_on_a_machine_with_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for choice, device in (("none", "cuda"), ("onnx_dynamic", "cpu")):
+        words = ["backend=onnxruntime", "backend.model=a/b", f"quantization={choice}"]
+        assert device_name(Composer().experiment(words)) == device
 
 
 def fake_session(first, on_cpu):

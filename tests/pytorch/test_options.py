@@ -153,6 +153,7 @@ def test_tf32_sets_both_flags_for_a_gpu_and_puts_them_back(start, llama, allowed
     assert flags() == before
 
 
+@pytest.mark.slow
 def test_options_add_up_in_a_real_worker_and_show_in_the_heading(bench, tmp_path):
     run = bench(
         f"backend.model={models.save_llama(tmp_path / 'one', num_hidden_layers=1)}",

@@ -107,6 +107,7 @@ def test_a_full_disk_loses_nothing(bench, known, monkeypatch, tmp_path):
     assert str(rescued) in run.err and json.loads(rescued.read_text())["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_ctrl_c_for_real(known, tmp_path):
     family = Family()
     arguments = ["-m", *known, *SHORT, "model.overrides.fault=good,hang"]

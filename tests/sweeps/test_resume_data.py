@@ -1,8 +1,10 @@
 """A stored score holds only while its data is the same."""
 
+import pytest
 from support import readers
 
 
+@pytest.mark.slow
 def test_changed_data_is_scored_again(bench, tmp_path):
     model = readers.save(tmp_path / "model", "BertForSequenceClassification", ["BAD", "GOOD"])
     rows = [{"text": text, "label": "GOOD"} for text in readers.sentences(4)]

@@ -82,6 +82,7 @@ def test_trials_are_spread_over_the_sweep(bench, known, tmp_path):
     assert not list(run.folder.rglob("unfinished*"))
 
 
+@pytest.mark.slow
 def test_nothing_leaks_from_one_point_to_the_next(bench, llama):
     common = (f"backend.model={llama}", *QUICK, "scenario.method=forward", "scenario.memory=false")
     compiled = ("backend.torch_compile=true", "backend.torch_compile_config.backend=eager")
@@ -93,6 +94,7 @@ def test_nothing_leaks_from_one_point_to_the_next(bench, llama):
     assert after["effective"]["start_method"] == "forkserver"
 
 
+@pytest.mark.slow
 def test_variables_that_are_read_at_import_do_not_leak(bench, known, tmp_path):
     journal = tmp_path / "journal"
     for env in ("{}", "{OMP_NUM_THREADS:1,MARKER:here}", "{}"):
@@ -101,6 +103,7 @@ def test_variables_that_are_read_at_import_do_not_leak(bench, known, tmp_path):
     assert second == (1, "here") and third == first and first[1] is None
 
 
+@pytest.mark.slow
 def test_the_fork_servers_death_is_survived(known, tmp_path):
     journal = tmp_path / "journal"
     slow = ("model.overrides.prefill_seconds=0.2", f"model.overrides.journal={journal}")

@@ -57,6 +57,7 @@ def test_two_commands_share_out_one_sweep(known, tmp_path):
     assert_one_at_a_time(journal)
 
 
+@pytest.mark.slow
 def test_submitit_jobs_write_to_the_same_store(command, known, tmp_path):
     journal = tmp_path / "journal"
     sweep = ("model.overrides.fault=good,segfault", f"model.overrides.journal={journal}")

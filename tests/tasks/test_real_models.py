@@ -27,7 +27,7 @@ def slow(*case):
     ],
 )
 def test_only_the_name_is_needed(bench, name, task, shapes):
-    result = bench(f"backend.model={name}", *BRIEF).ok
+    result = bench(f"backend.model={name}", *BRIEF, "scenario.efficiency=false").ok
     effective = result["effective"]
     assert effective["task"] == task and shapes.items() <= effective["input_shapes"].items()
     assert result["config"]["backend"]["processor"] == name or task == "image-classification"

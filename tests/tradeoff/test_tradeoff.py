@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import task_models
+from support import readers, task_models
 from support.task_models import EXAMPLES
 
 from steadybench import store
+from steadybench.errors import Unsupported
 from steadybench.render import document
 from steadybench.render.tradeoff import describe
+from steadybench.runtime import fit
 from steadybench.tradeoff import timing
 
 TASKS = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
@@ -116,6 +118,13 @@ def test_what_only_the_model_or_the_data_can_refuse_is_refused_before_loading(tr
     outcome = tradeoff(override.format(qa=model("question_answering")))
     assert (outcome.code, outcome.out) == (2, "")
     assert cause in outcome.err and not any(step in outcome.err for step in ("loading ...", "exporting"))
+
+
+def test_all_missing_packages_are_named_at_once(model, monkeypatch):
+    monkeypatch.setattr(fit, "find_spec", lambda name: None)
+    session = readers.session_for(model("text_classification"), {}, backend={"task": "text-classification"})
+    with pytest.raises(Unsupported, match=r'pip install onnxruntime onnx scikit-learn .*"\.\[onnx\]"'):
+        fit.check(session, [8])
 
 
 @pytest.mark.slow

@@ -101,6 +101,7 @@ class CalibrationData(DatasetConfig):
 @dataclass(kw_only=True)
 class OnnxQuantization(QuantizationConfig):
     backend: ClassVar[str] = "onnxruntime"
+    device: ClassVar[str] = "cpu"
 
     operators_to_quantize: list[str] = option(
         lambda: ["Add", "MatMul"],

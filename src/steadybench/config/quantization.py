@@ -21,6 +21,7 @@ class QuantizationConfig(Group):
     prefix: ClassVar[str] = "quantization."
     default_choice: ClassVar[str] = "none"
     backend: ClassVar[str | None] = None  # the one backend that can run it
+    device: ClassVar[str | None] = None  # the one device that can, which is then the default
 
     def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
         chosen = type(experiment.backend).name

@@ -41,6 +41,8 @@ def worker_environment(experiment: Experiment) -> dict[str, str]:
 
 def devices_of(experiment: Experiment) -> list[str]:
     """The physical devices that a point may use: GPUs by their UUIDs, or the CPU."""
+    if (experiment.backend.device or experiment.quantization.device) == "cpu":
+        return ["cpu"]
     found = [gpu["uuid"] for gpu in gpus.visible(worker_environment(experiment))]
     index = (experiment.backend.device or "").partition(":")[2]
     return (found[int(index) : int(index) + 1] if index else found) or ["cpu"]

@@ -4,19 +4,24 @@ import os
 
 import torch
 
+from steadybench.config.experiment import Experiment
 from steadybench.errors import Unsupported
 from steadybench.session import Session
 from steadybench.system import cpu
 
 
+def device_name(experiment: Experiment) -> str:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    return experiment.backend.device or experiment.quantization.device or default
+
+
 def choose_device(session: Session) -> torch.device:
-    config = session.experiment.backend
-    name = config.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    config, name = session.experiment.backend, device_name(session.experiment)
     if name == "mps" and not torch.backends.mps.is_available():
         raise Unsupported("backend.device=mps is absent: this PyTorch sees no Apple GPU. Use backend.device=cpu.")
     if not name.startswith("cuda"):
         if config.device_ids is not None:
-            if config.device is None and torch.version.cuda:
+            if config.device is None and torch.version.cuda and not torch.cuda.is_available():
                 raise Unsupported(
                     f"backend.device_ids={config.device_ids} names no GPU that is present. "
                     "Check the numbers with nvidia-smi, or use backend.device=cpu."

@@ -1,7 +1,10 @@
-"""Whether a model takes inputs of some sizes, told from its config before any weights are fetched."""
+"""Whether a tradeoff can run: its packages, and the model's inputs, told before any weights are fetched."""
+
+from importlib.util import find_spec
 
 from steadybench.config.schema import locate
 from steadybench.config.shapes import InputShapes
+from steadybench.errors import missing_package
 from steadybench.runtime.tasks.inputs import InputMaker
 from steadybench.runtime.tasks.registry import choose_task
 from steadybench.session import Progress, Session
@@ -9,6 +12,11 @@ from steadybench.session import Progress, Session
 
 def check(session: Session, lengths: list[int | None]) -> None:
     """Job. Raises Unsupported."""
+    packages = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
+    if session.experiment.backend.task in ("text-classification", "image-classification"):
+        packages["sklearn"] = "scikit-learn"
+    if absent := [package for module, package in packages.items() if not find_spec(module)]:
+        raise missing_package("bench tradeoff", " ".join(absent), "onnx")
     session.report(Progress("checking the model"))
     source = locate(session.experiment.model.implementation)(session)
     task = choose_task(source, session.experiment.backend.task)

@@ -75,8 +75,9 @@ def measure(session: Session, device: str, dtype: str, threads: int, tf32: bool)
     torch.set_num_threads(threads)
     if where.type == "cuda":
         torch.cuda.set_device(where)
-        session.cleanup.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", tf32)
-        torch.backends.cuda.matmul.allow_tf32 = tf32
+        flags = torch.backends.cuda.matmul
+        session.cleanup.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+        flags.allow_tf32 = tf32
     clock = clock_for([where])
     # A CPU with no instructions for int8 is faster in float32, and the libraries then use that.
     dtypes = [dtype, "float32"] if dtype == "int8" and where.type == "cpu" else [dtype]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from steadybench.config.experiment import Experiment
+from steadybench.runtime.devices import device_name
 from steadybench.runtime.sizes.shape import Memo, Shape
 from steadybench.runtime.sizes.unknown import Unknown, because
 from steadybench.session import Session
@@ -33,7 +34,7 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
     session.scenario = session.scenario or _Shapes()
     experiment = Experiment.from_dict(asked)
     point = Session(experiment, cleanup=session.cleanup)
-    device = (experiment.backend.device or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")[0]
+    device = device_name(experiment).partition(":")[0]
     try:
         shape = session.scenario.of(point)
         parameters = shape.parameters(point)

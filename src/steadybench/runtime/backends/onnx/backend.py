@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from steadybench.config.onnx import CPU_ONLY, NO_GENERATE, OnnxRuntimeConfig
-from steadybench.config.onnx_quantization import OnnxQuantization
+from steadybench.config.onnx import NO_GENERATE, OnnxRuntimeConfig
 from steadybench.errors import Unsupported, missing_package
 from steadybench.runtime import memory
 from steadybench.runtime.backends.base import Backend
@@ -44,8 +43,6 @@ class OnnxBackend(Backend):
     def prepare(self) -> None:
         if self.workload.method == "generate":
             raise Unsupported(NO_GENERATE)
-        if self.device.type == "cuda" and isinstance(self.session.experiment.quantization, OnnxQuantization):
-            raise Unsupported(CPU_ONLY)
         sessions.require_provider(self.device)
         if isinstance(self.source, GraphAlone) and not self.config.task:
             self.task = replace(self.task, name="unknown task")
