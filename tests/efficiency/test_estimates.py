@@ -13,12 +13,12 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def agree(live):
-    def check(*overrides, within=0.01):
+    def check(*overrides, cache_within=0):
         estimate, scenario = sizes.estimate(*overrides), live(*overrides)
         assert not estimate.unknown
         assert estimate.parameters == census.parameter_count(scenario.backend.model)
-        assert estimate.weights == pytest.approx(scenario.backend.weight_bytes(), rel=within)
-        assert estimate.cache == sizes.cache_bytes(scenario)
+        assert estimate.weights == pytest.approx(scenario.backend.weight_bytes(), rel=0.01)
+        assert estimate.cache == pytest.approx(sizes.cache_bytes(scenario), rel=cache_within)
         return estimate
 
     return check
@@ -93,12 +93,19 @@ def test_repacking_for_a_cpu_halves_the_scales_and_undoes_double_quantization(li
         pytest.param("Gemma3ForConditionalGeneration", [], marks=slow),
         pytest.param("Qwen2VLForConditionalGeneration", [], marks=slow),
         pytest.param("Blip2ForConditionalGeneration", [], marks=slow),
-        pytest.param("BlipForConditionalGeneration", [], marks=slow),
         pytest.param("GitForCausalLM", [], marks=slow),
     ],
 )
 def test_other_kinds_of_model(agree, tmp_path, class_name, overrides):
-    assert agree(f"backend.model={zoo.save(tmp_path, class_name)}", "scenario.new_tokens=3", *overrides).cache > 0
+    within = 0.05 * class_name.startswith("Whisper")  # its generate adds a few tokens to the prompt
+    model = f"backend.model={zoo.save(tmp_path, class_name)}"
+    assert agree(model, "scenario.new_tokens=3", *overrides, cache_within=within).cache > 0
+
+
+@slow
+def test_a_model_that_only_generate_can_start_has_weights_and_an_unknown_cache(tmp_path):
+    estimate = sizes.estimate(f"backend.model={zoo.save(tmp_path, 'BlipForConditionalGeneration')}")
+    assert estimate.weights and estimate.cache is None and "cannot be run" in estimate.unknown["cache"]
 
 
 @slow

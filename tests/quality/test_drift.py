@@ -78,7 +78,7 @@ def test_changed_weights_get_a_new_reference(tmp_path, text):
         ("BertForMultipleChoice", {}, "kl"),
         ("BertForSequenceClassification", {"num_labels": 1}, "output_error"),
         ("BertModel", {}, "output_error"),
-        ("T5ForConditionalGeneration", {"decoder_start_token_id": 0, "d_ff": 64}, "kl"),
+        ("T5ForConditionalGeneration", {"decoder_start_token_id": 0, "d_ff": 64, "num_decoder_layers": 2}, "kl"),
         ("ViTForImageClassification", {"image_size": 16, "patch_size": 8}, "kl"),
     ],
 )

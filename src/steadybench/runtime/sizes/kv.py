@@ -25,7 +25,8 @@ class Layer(NamedTuple):
 def cache_in(output: Any) -> Any:
     """The cache among a model's outputs, or None."""
     fields = output if isinstance(output, dict) else {}
-    return next((fields[name] for name in _OUTPUT_FIELDS if fields.get(name) is not None), None)
+    own = next((fields[name] for name in _OUTPUT_FIELDS if fields.get(name) is not None), None)
+    return cache_in(fields["language_model_outputs"]) if own is None and "language_model_outputs" in fields else own
 
 
 def layers(cache: Any, cross: bool = False) -> list[Layer]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
@@ -156,7 +157,8 @@ class Shape:
         def from_inputs() -> tuple[list[kv.Layer], int, int]:
             inputs = maker.make(self.task)
             if getattr(self.config, "image_token_id", None) is not None and "input_ids" in inputs:
-                return traced(None, _ONE_TOKEN), inputs["input_ids"].shape[1], 0  # the images' tokens are among them
+                with suppress(Unknown):  # the images' tokens are among those, but some models insist on an image
+                    return traced(None, _ONE_TOKEN), inputs["input_ids"].shape[1], 0
             layers = traced(key, inputs)
             own, across = (max((x.tokens for x in layers if x.cross == cross), default=0) for cross in (False, True))
             return layers, inputs["decoder_input_ids"].shape[1] if "decoder_input_ids" in inputs else own, across

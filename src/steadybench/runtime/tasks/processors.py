@@ -122,7 +122,7 @@ class Processors:
         return bool(self._named or self._kwargs.keys() - _LOADER_KEYS)
 
     def note_unused(self) -> None:
-        if self._named and not self.used_name:
+        if self._named not in (None, self._session.experiment.backend.model) and not self.used_name:
             if not any(map(self._files.file, (*_TOKENIZER_FILES, *_SETTINGS_FILES))):
                 raise Unsupported(
                     f"backend.processor={self._named} was not found, or holds no tokenizer and no processor. Check the "

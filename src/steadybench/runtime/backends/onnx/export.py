@@ -5,9 +5,11 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+from transformers import masking_utils
 
 from steadybench.config.onnx import NEWEST_OPSET, OnnxRuntimeConfig
 from steadybench.config.schema import locate
@@ -56,6 +58,8 @@ def _samples(session: Session, source: Source, task: Task, sizes: dict[str, Any]
         inputs = maker.make(task)
         if segments:
             inputs["token_type_ids"] = np.asarray(maker.random.integers(2, size=inputs["input_ids"].shape))
+        if samples and "attention_mask" in samples[0]:
+            inputs.setdefault("attention_mask", sessions.implied("attention_mask", [], inputs))
         samples.append(inputs)
     return samples
 
@@ -70,7 +74,9 @@ def _dynamic_axes(first: dict[str, Any], second: dict[str, Any]) -> dict[str, di
 
 def _write(module: _Positional, sample: Inputs, axes: dict[str, dict[int, str]], path: Path, opset: int) -> None:
     try:
-        with warnings.catch_warnings():
+        # Given no mask, a decoder looks for several sequences packed into a row, with an operator that ONNX lacks.
+        unpacked = mock.patch.object(masking_utils, "find_packed_sequence_indices", return_value=None, create=True)
+        with warnings.catch_warnings(), unpacked:
             warnings.simplefilter("ignore")  # the tracer warns at every `if`; the check tells whether one mattered
             # The newer exporter starts at opset 18. Past 2 GB this one puts the weights into files beside the graph.
             torch.onnx.export(

@@ -94,7 +94,7 @@ def feed(declared: dict[str, Any], given: Inputs) -> Inputs:
     """The graph's inputs in its own dtypes. Those that a transformers model makes for itself are made here."""
     arrays = {}
     for name, spec in declared.items():
-        array = given[name] if name in given else _implied(name, spec["shape"], given)
+        array = given[name] if name in given else implied(name, spec["shape"], given)
         shape = spec["shape"]
         fits = len(shape) == array.ndim and all(a in (None, b) for a, b in zip(shape, array.shape, strict=True))
         if shape and not fits:
@@ -107,7 +107,7 @@ def feed(declared: dict[str, Any], given: Inputs) -> Inputs:
     return arrays
 
 
-def _implied(name: str, shape: list[int | None], given: Inputs) -> np.ndarray:
+def implied(name: str, shape: list[int | None], given: Inputs) -> np.ndarray:
     if (tokens := given.get("input_ids")) is not None:
         if name == "token_type_ids":
             return np.zeros_like(tokens)
@@ -119,6 +119,8 @@ def _implied(name: str, shape: list[int | None], given: Inputs) -> np.ndarray:
             return np.zeros([len(tokens), *(size or 0 for size in shape[1:])])
         if name == "use_cache_branch":
             return np.zeros(1)
+    if name == "attention_mask":  # of clips with no padding
+        return np.ones(next(iter(given.values())).shape[:2], np.int64)
     raise Unsupported(
         f"The graph needs an input named {name}, and this model's task gives {', '.join(given)}. Check that the file "
         "belongs to backend.model, and check backend.task."
