@@ -5,10 +5,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import zoo
+from support import readers, zoo
 from support.graphs import graph, logits, ranges, said
 
 from steadybench.errors import Unsupported
+from steadybench.runtime.backends.onnx import quantize
 from steadybench.runtime.backends.onnx.patterns import FINDERS, Wiring
 from steadybench.runtime.backends.onnx.ranges import Entropy, MinMax, Percentile
 
@@ -30,9 +31,26 @@ def test_dynamic_quantizes_every_linear_layer_and_says_that_it_leaves_add(ort):
     expected, size = logits(plain), plain.backend.weight_bytes()
     scenario = ort(DYNAMIC)
     assert nodes(scenario) == {"MatMul": LINEAR} and scenario.backend.effective()["quantization"] == "dynamic int8"
-    assert Counter(node.op_type for node in graph(scenario).node)["MatMulInteger"] == LINEAR
+    assert Counter(node.op_type for node in graph(scenario).node)["MatMulIntegerToFloat"] == LINEAR
     assert scenario.backend.weight_bytes() < 0.6 * size and "leaves Add in float32" in said(scenario, "not_quantized")
     assert_close_but_not_equal(logits(scenario), expected)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_scaling_inside_the_products_changes_no_output(ort, monkeypatch, tmp_path, per_channel):
+    folder = readers.save(tmp_path / "model", "BertForSequenceClassification", ["a", "b"], initializer_range=0.1)
+    model, _ = readers.load(folder)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data.normal_(0, 0.3)
+    model.save_pretrained(folder)
+    words = (f"backend.model={folder}", DYNAMIC, f"quantization.per_channel={per_channel}")
+    fused = logits(ort(*words))
+    monkeypatch.setenv("STEADYBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr(quantize, "scale_in_products", lambda model: None)
+    plain = ort(*words)
+    assert Counter(node.op_type for node in graph(plain).node)["MatMulInteger"] == LINEAR
+    np.testing.assert_allclose(fused, logits(plain), atol=0.01)
 
 
 def test_static_quantizes_with_stored_ranges(ort, static):

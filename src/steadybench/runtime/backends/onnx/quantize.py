@@ -24,7 +24,7 @@ from steadybench.config.onnx_quantization import OnnxQuantization, OnnxStatic
 from steadybench.errors import Unsupported
 from steadybench.runtime.backends.onnx import artifacts, graph
 from steadybench.runtime.backends.onnx.calibrate import calibrate
-from steadybench.runtime.backends.onnx.patterns import Wiring
+from steadybench.runtime.backends.onnx.products import scale_in_products
 from steadybench.runtime.backends.onnx.selection import Selection, tidy
 from steadybench.session import Progress, Session
 
@@ -70,21 +70,6 @@ def _ranges(session: Session, config: OnnxStatic, task: str, path: Path, chosen:
     return {name: observer.range() for name, observer in seen.items() if name not in unbounded}, count
 
 
-def _keep_sums(model: Any) -> None:
-    """Where a product goes on to float32 nodes alone, scale its 32-bit sums directly and do not round them first."""
-    wiring = Wiring(model.graph)
-    for node in wiring.of("QLinearMatMul"):
-        after = wiring.after(node)
-        if [other.op_type for other in after] == ["DequantizeLinear"]:
-            a, a_scale, a_zero, b, b_scale, b_zero = node.input[:6]
-            node.op_type, node.domain = "MatMulIntegerToFloat", "com.microsoft"
-            node.input[:], node.output[:] = [a, b, a_scale, b_scale, a_zero, b_zero], after[0].output
-            model.graph.node.remove(after[0])
-    if all(entry.domain != "com.microsoft" for entry in model.opset_import):
-        model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    ONNXModel(model).clean_initializers()
-
-
 def _quantized(path: Path, config: OnnxQuantization, chosen: Selection, bits: int, ranges: Ranges | None) -> Any:
     model = graph.read(path, weights=True)
     add_infer_metadata(model)
@@ -104,8 +89,7 @@ def _quantized(path: Path, config: OnnxQuantization, chosen: Selection, bits: in
         op_types_to_quantize={node.op_type for node in chosen.nodes},
         extra_options={"MatMulConstBOnly": ranges is None, "DefaultTensorType": onnx.TensorProto.FLOAT},
     ).quantize_model()
-    if ranges is not None:
-        _keep_sums(quantized)
+    scale_in_products(quantized)
     return quantized
 
 
