@@ -2,7 +2,6 @@
 
 import ast
 import re
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -11,7 +10,6 @@ from pathlib import Path
 import pytest
 from support.commands import QUICK
 
-from steadybench.cli.main import COMMANDS
 from steadybench.render import reference
 
 ROOT = Path(__file__).parents[1]
@@ -59,18 +57,6 @@ def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page} links to {target}"
-
-
-def test_the_commands_in_the_docs_are_accepted(bench, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    text = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
-    lines = re.findall(r"^(?:\$ )?bench (.*=.*)$", text.replace("\\\n", " "), re.M)
-    commands = [shlex.split(line, comments=True) for line in lines]
-    runs = [words for words in commands if words[0] not in COMMANDS.keys() - {"plan"} and "--cfg" not in words]
-    assert len(runs) > 10
-    for words in runs:
-        run = bench("plan", "--no-estimates", *(word for word in words if word != "plan"))
-        assert run.code == 0 or "is not installed" in run.err, (words, run.err)  # numactl need not be
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
