@@ -48,7 +48,7 @@ def stage(tmp_path_factory):
 @pytest.mark.parametrize("words", commands(), ids=lambda words: " ".join(words)[:100])
 def test_a_command_runs_as_written(bench, stage, monkeypatch, capsys, words):
     """Some read what earlier ones stored. `bench` is asked for so that they share one fork server."""
-    if any("slurm" in word for word in words):
+    if re.search("slurm|rdzv_endpoint", " ".join(words)):
         pytest.skip("it needs a cluster")
     if "launcher.numactl=true" in words and not shutil.which("numactl"):
         pytest.skip("it needs numactl")
