@@ -48,7 +48,7 @@ class _Positional(torch.nn.Module):
 
 def _samples(session: Session, source: Source, task: Task, sizes: dict[str, Any], segments: bool) -> list[Inputs]:
     limit = min(context(source.config, side) or 2**20 for side in ("encoder", "decoder"))
-    samples = []
+    samples: list[Inputs] = []
     for rows, length, decoder_length, choices, padding in _SHAPES:
         shapes = InputShapes(batch_size=rows, num_choices=choices, padding=padding, **sizes)
         shapes.sequence_length = min(length, limit if rows > 2 else limit - 1)
