@@ -51,6 +51,7 @@ def test_another_process_warns_or_fails(run, gpu, launcher):
     assert failed["status"] == "error" and f"pid {HOST_PID}" in failed["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_process_that_came_during_the_last_call_is_seen(run, gpu, tmp_path):
     journal = tmp_path / "journal"
     journal.touch()

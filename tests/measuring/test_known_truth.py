@@ -46,6 +46,7 @@ def test_a_brief_spike_is_working_memory(command, known):
     assert metrics["memory.device_peak"] == {"unit": "B", "value": None, "unavailable": "the device is a CPU"}
 
 
+@pytest.mark.slow
 def test_memory_that_is_held_is_not_working_memory(bench, known):
     metrics = bench(*known, *QUICK, "backend.device=cpu", "model.overrides.ballast_mib=100").ok["metrics"]
     assert metrics["memory.weights"]["value"] == 100 * MIB + 64 * 64 * 4

@@ -114,6 +114,7 @@ def test_quantizing_holds_one_full_matrix_at_a_time(live, llama, monkeypatch, ch
     assert bool(said(scenario, "random_outliers")) == (choice == "bnb_8bit")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_stored_quantized(live, tmp_path):
     stored = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     found = effective(live(config_alone(tmp_path, "LlamaForCausalLM", **zoo.LLM, quantization_config=stored), RANDOM))

@@ -50,6 +50,7 @@ def test_a_file_can_hold_the_sweep_and_the_command_line_wins(tmp_path):
     assert [point.experiment.backend.seed for point in Grid(composer, ["backend.seed=9"])] == [9, 9]
 
 
+@pytest.mark.slow
 def test_groups_are_swept_and_a_refused_point_is_a_row(bench, llama):
     choices = ("quantization=none,bnb_4bit,bnb", "scenario.input_shapes.batch_size=1,2")
     run = bench("-m", f"backend.model={llama}", *SHORT, *choices)

@@ -15,7 +15,7 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("name", "task", "shapes"),
     [
-        ("google-t5/t5-small", "text2text-generation", {"sequence_length": 32}),
+        slow("google-t5/t5-small", "text2text-generation", {"sequence_length": 32}),
         ("microsoft/resnet-50", "image-classification", IMAGE),
         slow("distilbert/distilgpt2", "text-generation", {"sequence_length": 32}),
         slow("google-bert/bert-base-uncased", "fill-mask", TEXT),
