@@ -42,6 +42,11 @@ def test_text_classification(classifier, reviews, tmp_path):
     assert "Our reviews" in said(again, "rows_skipped") and again.effective["input_shapes"]["batch_size"] == 3
 
 
+def test_scores_keep_the_order_in_which_they_were_asked_for(classifier, reviews, tmp_path):
+    result = evaluate(classifier, write(tmp_path / "a.csv", reviews), metrics=["recall", "accuracy"])
+    assert [name for name in result.metrics if name.startswith("quality.")] == ["quality.recall", "quality.accuracy"]
+
+
 def test_truncation_and_a_short_slice_are_reported(classifier, tmp_path):
     rows = [{"text": "good " * length, "label": 0} for length in (3, 20, 30, 40)]
     result = evaluate(classifier, write(tmp_path / "a.jsonl", rows), max_length=16, max_eval_samples=3, stride=2)

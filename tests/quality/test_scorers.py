@@ -1,6 +1,7 @@
 """The scorers against independent implementations, and the intervals against known truth."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from steadybench.config.experiment import Experiment
 from steadybench.runtime.scores import answers, entities, record
 from steadybench.runtime.scores.formulas import FORMULAS
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
+DATA = Path(os.environ.get("STEADYBENCH_TEST_DATA", "data"))
 
 
 @pytest.mark.parametrize(("kind", "classes", "average"), [("two_classes", 2, "binary"), ("classes", 30, "macro")])
@@ -112,9 +113,9 @@ def test_other_examples_are_not_paired(classifier, reviews, tmp_path):
 
 
 def labelled(name):
-    if not (SHARED / name).exists():
-        pytest.skip(f"the labelled data {name} is not beside the checkout")
-    return SHARED / name
+    if not (DATA / name).exists():
+        pytest.skip(f"set STEADYBENCH_TEST_DATA to a folder that holds {name}")
+    return DATA / name
 
 
 @pytest.mark.slow

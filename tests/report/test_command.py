@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -60,6 +62,13 @@ def test_damage_that_only_drawing_meets_costs_only_its_file(bench, tmp_path):
     assert "One call takes 10.0 ms" in (tmp_path / "r.html").read_text()
     assert f"{bad} cannot be read" in bench("show", bad).err
     assert bench("report", bad, "-o", tmp_path / "none.html").code == 1 and not (tmp_path / "none.html").exists()
+
+
+@pytest.mark.parametrize(("name", "words"), [("verdict", "Pass: 2 metrics"), ("tradeoff", "× as fast")])
+def test_a_stored_sample_of_each_format_opens(tmp_path, name, words):
+    file = shutil.copy(Path(__file__).parents[1] / "samples" / f"{name}.v1.json", tmp_path / f"{name}.json")
+    report = page.Report([file])
+    assert not report.unreadable and words in report.html().decode()
 
 
 def test_the_report_never_replaces_a_result(bench, tmp_path):

@@ -29,13 +29,19 @@ def _difference(name: str, value: float) -> str:
     return text if float(text) else text[1:]
 
 
+def _never_differs(score: dict[str, Any]) -> bool:
+    """Resampling such examples gives an interval of no width, which would claim far too much."""
+    return bool(score["interval"] == [0, 0])
+
+
 def _score_row(score: dict[str, Any]) -> list[str]:
     name = score["metric"]
     values = ["-" if score[side] is None else figure(name, score[side]) for side in _SIDES]
     if score["difference"] is None:
         return [definition(name).label, *values, "-", ""]
     change = _difference(name, score["difference"]) + " points" * (name in SHARES)
-    return [definition(name).label, *values, change, " to ".join(_difference(name, end) for end in score["interval"])]
+    ends = " to ".join(_difference(name, end) for end in score["interval"])
+    return [definition(name).label, *values, change, "see the note" if _never_differs(score) else ends]
 
 
 def _speed_row(speed: dict[str, Any]) -> list[str]:
@@ -91,6 +97,9 @@ def _remarks(data: dict[str, Any]) -> Iterator[Line]:
     for score in data["scores"]:
         if score["reason"]:
             yield Line(f"{definition(score['metric']).label} is not compared. {score['reason']}", "yellow", "warning")
+    if count := max((score["count"] for score in data["scores"] if _never_differs(score)), default=0):
+        text = f"The two sides scored alike on all {count:,} examples. At 95%, up to {1 - 0.05 ** (1 / count):.1%}"
+        yield Line(f"{text} of other examples could still differ; score more to lower that.", "cyan", "note")
     yield from map(notice_line, data["warnings"])
 
 
