@@ -54,6 +54,7 @@ def test_one_table_has_scores_speed_size_and_cpu_and_each_side_is_an_ordinary_re
 
     same = data | {"scores": [score | {"difference": 0.0, "interval": [0.0, 0.0], "count": 30}]}
     assert "up to 9.5% of other examples" in " ".join(document.plain(describe(same)).split())
+    assert "Accuracy: the two sides scored alike" in document.plain(describe(same))
     old, new = results_of(score)
     assert (old.config["backend"]["name"], new.config["backend"]["name"]) == ("pytorch", "onnxruntime")
     assert score["difference"] == pytest.approx(new.value("quality.accuracy") - old.value("quality.accuracy"))

@@ -97,9 +97,13 @@ def _remarks(data: dict[str, Any]) -> Iterator[Line]:
     for score in data["scores"]:
         if score["reason"]:
             yield Line(f"{definition(score['metric']).label} is not compared. {score['reason']}", "yellow", "warning")
-    if count := max((score["count"] for score in data["scores"] if _never_differs(score)), default=0):
-        text = f"The two sides scored alike on all {count:,} examples. At 95%, up to {1 - 0.05 ** (1 / count):.1%}"
-        yield Line(f"{text} of other examples could still differ; score more to lower that.", "cyan", "note")
+    if alike := list(filter(_never_differs, data["scores"])):
+        names, count = ", ".join(definition(score["metric"]).label for score in alike), alike[0]["count"]
+        text = f"{names}: the two sides scored alike on all {count:,} examples. At 95%, up to"
+        share = 1 - 0.05 ** (1 / count)
+        yield Line(
+            f"{text} {share:.1%} of other examples could still differ; score more to lower that.", "cyan", "note"
+        )
     yield from map(notice_line, data["warnings"])
 
 

@@ -143,8 +143,9 @@ class Points:
         self.work_keys = [key for key in keys if _MODEL.fullmatch(key) or _INPUTS.fullmatch(key)]
         self.keys = [*self.work_keys, *(key for key in keys if key not in self.work_keys)]
         self.names = dict(zip(self.keys, short_names(self.keys), strict=True))
-        by = [] if in_order else self.keys
-        self.all = sorted(entries, key=lambda entry: [order(entry.row.setting(key)) for key in by])
+        self.all = list(entries)
+        if not in_order:
+            self.all.sort(key=lambda entry: [order(entry.row.setting(key)) for key in self.keys])
         for number, entry in enumerate(self.all, 1):
             entry.number = number
         self.ok = [entry for entry in self.all if entry.row.status == "ok"]

@@ -15,7 +15,7 @@ from steadybench.runtime.sizes.unknown import Unknown
 from steadybench.session import Progress, Session
 from steadybench.system import cgroup, environment
 
-_METHOD = 1  # raise it when the probe changes
+_METHOD = 2  # raise it when the probe changes
 _MOST_PROBES = 5
 _RETRY_SECONDS = 600
 _INTERPRETER_BYTES = 2**29
