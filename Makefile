@@ -24,7 +24,7 @@ lint: .venv/.extras
 	$(BIN)/mypy
 
 docs: .venv/.core
-	$(BIN)/python -m steadybench.render.reference > docs/options.md
+	$(BIN)/python -m steadybench.views.reference > docs/options.md
 
 # For a GPU machine with no network: fetch here, copy the checkout with wheels/, and check there.
 GPU_PYTHON_VERSION ?= 3.12

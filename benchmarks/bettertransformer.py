@@ -8,8 +8,8 @@ from statistics import median
 from common import machine, ratio
 
 from steadybench.compose.composer import Composer
-from steadybench.runtime.scenarios.inference import Inference
-from steadybench.session import Session
+from steadybench.measure.session import Session
+from steadybench.scenarios.inference import Inference
 
 VARIANTS = {
     "eager": "backend.attn_implementation=eager",

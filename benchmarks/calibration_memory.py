@@ -20,10 +20,10 @@ DATA = Path(__file__).resolve().parents[1] / "examples" / "tradeoff" / "reviews.
 def prepare(*overrides):
     """The peak in bytes while it calibrated, and the facts of the file that it made."""
     from steadybench.compose.composer import Composer
-    from steadybench.runtime import memory
-    from steadybench.runtime.backends.onnx import quantize
-    from steadybench.runtime.scenarios.inference import Inference
-    from steadybench.session import Session
+    from steadybench.engines.onnxruntime import quantize
+    from steadybench.measure import memory
+    from steadybench.measure.session import Session
+    from steadybench.scenarios.inference import Inference
 
     calibrate, peaks = quantize.calibrate, [None]
 
@@ -36,7 +36,7 @@ def prepare(*overrides):
     quantize.calibrate = watched
     scenario = Inference(Session(Composer().experiment(["backend=onnxruntime", f"backend.model={MODEL}", *overrides])))
     scenario._prepare()
-    return peaks[-1], scenario.backend.artifact.facts
+    return peaks[-1], scenario.engine.artifact.facts
 
 
 def in_a_process(*overrides):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from steadybench import stats
+from steadybench.core import stats
 from steadybench.system import environment
 
 BENCH = str(Path(sys.executable).with_name("bench"))

@@ -16,11 +16,11 @@ from steadybench.compose.source import overridden
 from steadybench.config.experiment import Experiment
 from steadybench.config.run_file import RunFile
 from steadybench.launchers.base import Launchers
-from steadybench.render.progress import PlainProgress
-from steadybench.render.tradeoff import shape_label
-from steadybench.tradeoff import summary, timing
-from steadybench.tradeoff.run import score
-from steadybench.tradeoff.sides import plan
+from steadybench.studies.tradeoff import summary, timing
+from steadybench.studies.tradeoff.run import score
+from steadybench.studies.tradeoff.sides import plan
+from steadybench.views.progress import PlainProgress
+from steadybench.views.tradeoff import shape_label
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "tradeoff"
 SETS = {

@@ -12,8 +12,8 @@ from common import machine, ratio
 
 from steadybench.compose.composer import Composer
 from steadybench.config.schema import locate
-from steadybench.runtime.models import census
-from steadybench.session import Session
+from steadybench.hf.models import census
+from steadybench.measure.session import Session
 
 
 def main():

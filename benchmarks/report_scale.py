@@ -10,8 +10,8 @@ from common import machine, ratio
 from support.browser import chromium, visiting
 from support.sweeps import save_many
 
-from steadybench import store
-from steadybench.report.page import Report
+from steadybench.core import store
+from steadybench.views.html.page import Report
 
 
 def seconds(work):

@@ -10,14 +10,14 @@ import torch
 from common import ratio
 
 from steadybench.compose.composer import Composer
-from steadybench.runtime.scenarios.inference import Inference
-from steadybench.session import Session
+from steadybench.measure.session import Session
+from steadybench.scenarios.inference import Inference
 
 _BLOCKS = 10  # the interval is over these stretches of the run, since neighbouring calls are not independent
 
 
 def _bare_call(scenario):
-    model, workload = scenario.backend.base, scenario.backend.workload
+    model, workload = scenario.engine.base, scenario.engine.workload
     inputs = {name: torch.from_numpy(array) for name, array in workload.inputs.items()} | workload.kwargs
     function = model.generate if workload.method == "generate" else model
 
@@ -35,7 +35,7 @@ def compare(label, seconds, *overrides):
     with session.cleanup:
         scenario = Inference(session)
         scenario.start()
-        assert scenario.backend.workload.method == "forward" or scenario.loop.call()["token_times"]
+        assert scenario.engine.workload.method == "forward" or scenario.loop.call()["token_times"]
         sides = {"ours": lambda: scenario.loop.call()["latency"], "bare": _bare_call(scenario)}
         order, shuffler, blocks, bare = list(sides), random.Random(0), [], []
         for _ in range(_BLOCKS):

@@ -17,11 +17,11 @@ from support.commands import BENCH, QUICK, Outcome  # noqa: E402
 
 from steadybench.cli.main import main  # noqa: E402
 from steadybench.compose.composer import Composer  # noqa: E402
-from steadybench.errors import Unsupported  # noqa: E402
+from steadybench.core.errors import Unsupported  # noqa: E402
 from steadybench.launchers.base import Launchers  # noqa: E402
 from steadybench.launchers.process import ProcessLauncher  # noqa: E402
-from steadybench.runtime.scenarios.inference import Inference  # noqa: E402
-from steadybench.session import Session  # noqa: E402
+from steadybench.measure.session import Session  # noqa: E402
+from steadybench.scenarios.inference import Inference  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -10,7 +10,7 @@ from support.sweeps import save_point
 
 import steadybench
 from steadybench.analysis import metrics
-from steadybench.result import SCHEMA_VERSION
+from steadybench.core.result import SCHEMA_VERSION
 
 SAMPLES = Path(__file__).parent / "samples"
 

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from steadybench.errors import ConfigError, SteadybenchError, StoreError
-from steadybench.result import Result
-from steadybench.version import __version__
+from steadybench.core.errors import ConfigError, SteadybenchError, StoreError
+from steadybench.core.result import Result
+from steadybench.core.version import __version__
 
 if TYPE_CHECKING:
     from steadybench.api import load, records, run, sweep

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from steadybench import redact, store
 from steadybench.analysis import query
+from steadybench.cli.execute import Execution
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import written
-from steadybench.errors import ConfigError, SteadybenchError, StoreError
-from steadybench.execute import Execution
-from steadybench.result import Result
+from steadybench.core import redact, store
+from steadybench.core.errors import ConfigError, SteadybenchError, StoreError
+from steadybench.core.result import Result
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]

@@ -14,7 +14,7 @@ from support.commands import BENCH
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import written
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 BODY = "backend:\n  model: some/model\n  torch_dtype: float16\nscenario:\n  iterations: 5\n"
 

@@ -10,7 +10,7 @@ from support.commands import warning
 
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 PEER = Path(__file__).with_name("peer")
 DIR = f"--config-dir={PEER}"

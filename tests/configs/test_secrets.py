@@ -1,8 +1,8 @@
 import pytest
 from support.commands import QUICK
 
-from steadybench import redact
 from steadybench.compose.composer import Composer
+from steadybench.core import redact
 
 TOKEN = "hf_NotARealToken0123456789"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import sizes, zoo
 
-from steadybench.runtime.models import census
+from steadybench.hf.models import census
 
 SHAPES = "scenario.input_shapes."
 SHORT = ("scenario.new_tokens=4", f"{SHAPES}sequence_length=12")
@@ -16,8 +16,8 @@ def agree(live):
     def check(*overrides, cache_within=0):
         estimate, scenario = sizes.estimate(*overrides), live(*overrides)
         assert not estimate.unknown
-        assert estimate.parameters == census.parameter_count(scenario.backend.model)
-        assert estimate.weights == pytest.approx(scenario.backend.weight_bytes(), rel=0.01)
+        assert estimate.parameters == census.parameter_count(scenario.engine.model)
+        assert estimate.weights == pytest.approx(scenario.engine.weight_bytes(), rel=0.01)
         assert estimate.cache == pytest.approx(sizes.cache_bytes(scenario), rel=cache_within)
         return estimate
 
@@ -71,7 +71,7 @@ def test_repacking_for_a_cpu_halves_the_scales_and_undoes_double_quantization(li
     from bitsandbytes import functional
 
     overrides = (gqa, *SHORT, "quantization=bnb_nf4", "quantization.bnb_4bit_use_double_quant=true")
-    model = live(*overrides).backend.model
+    model = live(*overrides).engine.model
     for layer in census.quantized_modules(model):
         weight = layer.weight
         if not getattr(weight.quant_state, "packing_format_for_cpu", False):

@@ -8,9 +8,10 @@ import torch
 from support import records, sizes
 
 from steadybench.analysis import efficiency
-from steadybench.render import document, point
-from steadybench.runtime.efficiency import limits, probe
-from steadybench.session import Session
+from steadybench.engines.pytorch.efficiency import ceilings as limits
+from steadybench.engines.pytorch.efficiency import probe
+from steadybench.measure.session import Session
+from steadybench.views import document, point
 
 CALL = {"latency": 4.0, "new_tokens": 5, "sequences": 1, "token_times": [2.0, 2.5, 3.0, 3.5, 4.0]}
 

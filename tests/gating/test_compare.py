@@ -5,8 +5,8 @@ import uuid
 
 import pytest
 
-from steadybench.result import Result
-from steadybench.store import PointFolder
+from steadybench.core.result import Result
+from steadybench.core.store import PointFolder
 
 STEADY = [1.0, 1.01, 0.99, 1.005, 0.995]
 BATCH = "scenario.input_shapes.batch_size"

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from steadybench.errors import StoreError
-from steadybench.gating import pairs
-from steadybench.gating.contrast import output_difference
-from steadybench.gating.criteria import Criteria
-from steadybench.gating.evidence import Evidence
-from steadybench.gating.match import schedule
+from steadybench.analysis.verdicts import pairs
+from steadybench.analysis.verdicts.contrast import output_difference
+from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.core.errors import StoreError
+from steadybench.studies.bench.heat import schedule
 
 SAMPLES = Path(__file__).with_name("samples")
 MIB = 2**20

@@ -10,13 +10,15 @@ import pytest
 import torch
 from support import known_model
 
+from steadybench.analysis.verdicts import pairs
+from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.compose.composer import Composer
-from steadybench.errors import PointFailure
-from steadybench.gating import match, matchups, pairs
-from steadybench.gating.criteria import Criteria
-from steadybench.gating.evidence import Evidence
-from steadybench.gating.verdict import SIDES
+from steadybench.core.errors import PointFailure
 from steadybench.launchers.process import ProcessWorker
+from steadybench.studies.bench import heat as match
+from steadybench.studies.gate import sides as matchups
 
 ONE_PAIR = ("--budget", "0.001")
 

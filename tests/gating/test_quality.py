@@ -8,9 +8,9 @@ import pytest
 from support import records, task_models
 from support.commands import QUICK
 
-from steadybench import store
-from steadybench.gating import match
-from steadybench.runtime.scores import record
+from steadybench.core import store
+from steadybench.hf.scores import record
+from steadybench.studies.bench import heat as match
 
 EVALUATION = (
     "scenario=evaluation",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from steadybench.gating import rule
+from steadybench.analysis.verdicts import rule
 
 LIMIT = math.log(1.05)
 LOOKS = 60  # the pairs that the budget allows

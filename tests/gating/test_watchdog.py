@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from steadybench.errors import PointFailure
-from steadybench.gating.watchdog import Watchdog
+from steadybench.core.errors import PointFailure
+from steadybench.studies.bench.watchdog import Watchdog
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ def test_counts_and_sizes_match_their_formulas(on_gpu, wide, option):
         sizes.with_work(scenario),
         sizes.estimate(f"backend.model={wide}", "backend.device=cuda", *overrides),
     )
-    expected = sizes.llama_flops(scenario.backend.base.config, 8, 512, 1)
+    expected = sizes.llama_flops(scenario.engine.base.config, 8, 512, 1)
     assert "work" in record, record["unavailable"]
     assert record["work"]["phases"]["prefill"]["flops"] == pytest.approx(expected, rel=0.02)
-    assert estimate.weights == pytest.approx(scenario.backend.weight_bytes(), rel=0.05)
+    assert estimate.weights == pytest.approx(scenario.engine.weight_bytes(), rel=0.05)
 
 
 def test_large_products_reach_a_good_share_of_the_probed_limit(bench_gpu, wide):

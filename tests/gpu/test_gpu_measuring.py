@@ -9,7 +9,7 @@ import transformers
 from support.commands import QUICK
 from support.started import FORWARD
 
-from steadybench.runtime.clocks import CudaClock
+from steadybench.measure.clocks import CudaClock
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -70,7 +70,7 @@ def test_working_memory_is_a_known_allocation(on_gpu, llama):
 
     scenario = on_gpu(llama, FORWARD)
     held = torch.ones(500 * MIB, dtype=torch.uint8, device="cuda")
-    scenario.backend.model.register_forward_pre_hook(spike)
+    scenario.engine.model.register_forward_pre_hook(spike)
     assert scenario.finish()["memory"]["memory.working"][0] == pytest.approx(300 * MIB, rel=0.02)
     del held
 

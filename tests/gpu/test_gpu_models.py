@@ -27,11 +27,11 @@ def test_the_7b_model_in_nf4_never_holds_its_16_bit_weights(live):
     scenario = live(CUDA, "model=llama", "quantization=bnb_nf4", *SHORT)
     assert torch.cuda.max_memory_allocated() - held < 6 * 2**30
     assert effective(scenario)["parameters"] == 6_738_415_616
-    assert not odd_activations(scenario.backend.model, scenario.call)
+    assert not odd_activations(scenario.engine.model, scenario.call)
 
 
 def test_no_weights_holds_the_bytes_of_the_real_ones(on_gpu, wide):
-    real = on_gpu(wide, "backend.torch_dtype=float16", *SHORT).backend.weight_bytes()
+    real = on_gpu(wide, "backend.torch_dtype=float16", *SHORT).engine.weight_bytes()
     scenario = on_gpu(wide, "backend.torch_dtype=float16", "backend.no_weights=true", *SHORT)
-    assert scenario.backend.weight_bytes() == real and effective(scenario)["device"] == "cuda:0"
-    assert not odd_activations(scenario.backend.model, scenario.call)
+    assert scenario.engine.weight_bytes() == real and effective(scenario)["device"] == "cuda:0"
+    assert not odd_activations(scenario.engine.model, scenario.call)

@@ -6,7 +6,7 @@ from support import encoders
 from support.commands import warning
 from support.started import FORWARD, SHORT, effective, said
 
-from steadybench.runtime.backends.pytorch import fused_encoder
+from steadybench.engines.pytorch import fused_encoder
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +22,7 @@ def test_tf32_rounds_and_false_does_not(on_gpu, wide):
         scenario = on_gpu(wide, FORWARD, f"backend.allow_tf32={allowed}")
         assert effective(scenario)["tf32"] == torch.backends.cudnn.allow_tf32 == allowed
         logits = scenario.call().logits
-        scenario.backend.model.double()
+        scenario.engine.model.double()
         assert (error(logits, scenario.call().logits) > 5e-5) == allowed
 
 
@@ -45,11 +45,11 @@ def test_bitsandbytes_shrinks_what_the_gpu_holds(bench_gpu, on_gpu, wide, llama,
 
 def test_double_quantization_saves_memory_under_lora(on_gpu, wide):
     options = ("quantization=bnb_nf4", "backend.peft_type=lora", "quantization.keep_in_fp32_modules=[norm]", *SHORT)
-    single = on_gpu(wide, *options).backend.weight_bytes()
+    single = on_gpu(wide, *options).engine.weight_bytes()
     scenario = on_gpu(wide, *options, "quantization.bnb_4bit_use_double_quant=true")
     found = effective(scenario)
     assert (found["double_quant"], found["adapter_modules"], found["compute_dtype"]) == (True, 4, "float16")
-    assert scenario.backend.weight_bytes() < 0.95 * single
+    assert scenario.engine.weight_bytes() < 0.95 * single
 
 
 @pytest.mark.parametrize(("target", "method"), [("forward", "generate"), ("model", "forward"), ("regions", "generate")])

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from steadybench import cache
 from steadybench.compose.composer import Composer
-from steadybench.errors import PointFailure
+from steadybench.core import cache
+from steadybench.core.errors import PointFailure
 
 JOBS = "support.errands"
 

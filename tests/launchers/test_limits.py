@@ -3,7 +3,7 @@ import os
 import pytest
 from support.commands import QUICK
 
-from steadybench.errors import ConfigError, PointFailure
+from steadybench.core.errors import ConfigError, PointFailure
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.system import cpu
 

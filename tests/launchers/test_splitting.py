@@ -9,7 +9,7 @@ from support import models
 from support.commands import QUICK, warning
 from support.nodes import side_by_side, two_nodes
 
-from steadybench.errors import PointFailure, Unsupported
+from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.system import shared_memory
 
 JOBS = "support.rank_jobs"

@@ -8,7 +8,7 @@ import pytest
 from support.commands import BENCH, QUICK, Family, Outcome, wait_for, warning
 from support.nodes import side_by_side, two_nodes
 
-from steadybench.errors import ConfigError, PointFailure
+from steadybench.core.errors import ConfigError, PointFailure
 from steadybench.launchers.base import Launchers
 from steadybench.system import cpu
 

@@ -9,8 +9,8 @@ from support import records
 from support.commands import warning
 
 from steadybench.analysis import metrics, warnings
-from steadybench.runtime import measure
-from steadybench.runtime.clocks import Clock, CudaClock
+from steadybench.measure import loop as measure
+from steadybench.measure.clocks import Clock, CudaClock
 
 
 class Time:

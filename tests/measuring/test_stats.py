@@ -6,7 +6,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadybench import stats
+from steadybench.core import stats
 
 TIMES = st.lists(st.floats(1e-6, 1e3), min_size=1, max_size=150)
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support.commands import QUICK, warning
 
-from steadybench.runtime import memory
+from steadybench.measure import memory
 from steadybench.system import cgroup, cpu, environment
 
 

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from steadybench.compose.composer import Composer
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 LLAMA, STARCODER2 = "model=llama", "model=starcoder2"
 BLOCKS = {

@@ -10,7 +10,7 @@ from support.started import SHORT, effective, said
 
 from steadybench.config.llama import LlamaConfig
 from steadybench.config.starcoder2 import Starcoder2Config
-from steadybench.errors import Unsupported
+from steadybench.core.errors import Unsupported
 
 LLAMA, STARCODER2 = "model=llama_tiny", "model=starcoder2_tiny"
 SHARP = "model.initializer_range=0.2"
@@ -131,15 +131,15 @@ def test_the_context_and_the_special_tokens_reach_the_inputs(live, choice):
     with pytest.raises(Unsupported, match="context of 10 tokens"):
         live(choice, *SHORT, "model.max_position_embeddings=10")
     scenario = live(choice, *SHORT, *keys("vocab_size=4 bos_token_id=3 eos_token_id=[0,1]"))
-    assert (scenario.backend.workload.inputs["input_ids"] == 2).all()
-    assert scenario.backend.model.generation_config.eos_token_id == [0, 1]
+    assert (scenario.engine.workload.inputs["input_ids"] == 2).all()
+    assert scenario.engine.model.generation_config.eos_token_id == [0, 1]
     assert scenario.finish()["resolved"]["processor"] is None
 
 
 def test_the_pad_token_pads_and_the_cache_can_be_turned_off(live):
     padded = "scenario.input_shapes={batch_size:2,padding:0.25}"
     scenario = live(LLAMA, *SHORT, padded, "model.pad_token_id=77", "model.use_cache=false")
-    inputs = scenario.backend.workload.inputs
+    inputs = scenario.engine.workload.inputs
     assert set(inputs["input_ids"][inputs["attention_mask"] == 0]) == {77}
     assert effective(scenario)["cache"] is None
     assert effective(live(LLAMA, *SHORT))["cache"] == "dynamic"

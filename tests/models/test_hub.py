@@ -9,9 +9,9 @@ from support.commands import QUICK
 from support.mock_hub import MockHub
 
 from steadybench.compose.composer import Composer
-from steadybench.errors import PointFailure
-from steadybench.runtime.scenarios.inference import Inference
-from steadybench.session import Session
+from steadybench.core.errors import PointFailure
+from steadybench.measure.session import Session
+from steadybench.scenarios.inference import Inference
 
 TOKEN = "hf_" + "madeupforthistest" * 2
 FORWARD = "scenario.method=forward"
@@ -65,8 +65,8 @@ def test_what_the_hub_does_not_give_is_explained(live, hub, options, message):
 @pytest.mark.parametrize("key", ["model.revision", "backend.model_kwargs.revision"])
 def test_a_revision_chooses_the_files(live, hub, folders, key):
     scenario = live("backend.model=acme/open", f"{key}=slim", FORWARD)
-    assert len(scenario.backend.base.model.layers) == 1
-    assert scenario.backend.source.fingerprint() == hub.commit(folders["slim"])
+    assert len(scenario.engine.base.model.layers) == 1
+    assert scenario.engine.source.fingerprint() == hub.commit(folders["slim"])
 
 
 def test_downloads_show_progress_and_end_before_the_load_clock(hub, folders):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support.shapes import OWN_ATTENTION, build, logits, odd_activations, source_of
 from support.started import SHORT, effective, said
 
-from steadybench.errors import PointFailure, Unsupported
+from steadybench.core.errors import PointFailure, Unsupported
 
 WIDE = ("model.hidden_size=256", "model.intermediate_size=1024", "model.num_hidden_layers=3", "model.vocab_size=64")
 LLAMA, STARCODER2 = ("model=llama_tiny", *WIDE), ("model=starcoder2_tiny", *WIDE)

@@ -9,9 +9,9 @@ from support import zoo
 from support.shapes import build, logits, odd_activations
 from support.started import SHORT, effective, said
 
-from steadybench.errors import Unsupported
-from steadybench.runtime.models import census
-from steadybench.runtime.models.noise import Noise, Undrawn
+from steadybench.core.errors import Unsupported
+from steadybench.hf.models import census
+from steadybench.hf.models.noise import Noise, Undrawn
 
 RANDOM = "backend.no_weights=true"
 BRIEF = ("scenario.new_tokens=2", "scenario.memory=false")
@@ -45,10 +45,10 @@ def layout(model):
 )
 def test_each_kind_of_model_is_the_real_one_with_other_values(live, tmp_path, class_name):
     chosen = (f"backend.model={zoo.save(tmp_path, class_name)}", *BRIEF)
-    real = live(*chosen).backend.model
+    real = live(*chosen).engine.model
     (tmp_path / "model.safetensors").unlink()
     scenario = live(*chosen, RANDOM)
-    model = scenario.backend.model
+    model = scenario.engine.model
     assert layout(model) == layout(real)
     assert census.weight_bytes(model) == census.weight_bytes(real)
     assert all(map(torch.equal, model.buffers(), real.buffers()))
@@ -81,7 +81,7 @@ def test_the_default_dtype_is_the_checkpoints(tmp_path, named):
 )
 def test_activations_neither_fade_nor_overflow_in_float16(live, tmp_path, class_name, settings):
     scenario = live(config_alone(tmp_path, class_name, **settings), RANDOM, "backend.torch_dtype=float16", *BRIEF)
-    assert not odd_activations(scenario.backend.model, scenario.call)
+    assert not odd_activations(scenario.engine.model, scenario.call)
 
 
 def test_a_large_tensor_has_memory_of_its_own_and_no_two_rows_alike():
@@ -97,7 +97,7 @@ def test_a_large_tensor_has_memory_of_its_own_and_no_two_rows_alike():
 @pytest.mark.parametrize("choice", ["bnb_nf4", "bnb_8bit"])
 def test_quantizing_holds_one_full_matrix_at_a_time(live, llama, monkeypatch, choice):
     chosen = (f"backend.model={llama}", f"quantization={choice}", *SHORT)
-    real = live(*chosen).backend.weight_bytes()
+    real = live(*chosen).engine.weight_bytes()
     storages, most, plain = [], [0], Noise.tensor
 
     def tensor(self, name, *rest):
@@ -110,7 +110,7 @@ def test_quantizing_holds_one_full_matrix_at_a_time(live, llama, monkeypatch, ch
     monkeypatch.setattr(Noise, "tensor", tensor)
     scenario = live(*chosen, RANDOM)
     assert len(storages) == 14 and 1 <= most[0] <= 2
-    assert scenario.backend.weight_bytes() == real
+    assert scenario.engine.weight_bytes() == real
     assert bool(said(scenario, "random_outliers")) == (choice == "bnb_8bit")
 
 

@@ -89,8 +89,8 @@ def test_a_saved_model_keeps_its_attention_under_backend_model(kind, tmp_path):
 
 def test_it_works_under_another_head_and_quantized_with_an_adapter(live):
     chosen = (*OWN_ATTENTION["global"], *SHORT)
-    headless = live(*chosen, "backend.task=feature-extraction").backend.model
-    windowed = live(*chosen, "backend.task=feature-extraction", "model.global_attn_layers=null").backend.model
+    headless = live(*chosen, "backend.task=feature-extraction").engine.model
+    windowed = live(*chosen, "backend.task=feature-extraction", "model.global_attn_layers=null").engine.model
     assert not torch.allclose(headless(TOKENS)[0], windowed(TOKENS)[0], atol=0.01)
     lora = ("backend.peft_type=LORA", "backend.peft_config.target_modules=[q_proj]")
     found = effective(live(*chosen, "quantization=bnb_nf4", *lora))

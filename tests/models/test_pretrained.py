@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support import models, zoo
 from transformers import LlamaForCausalLM
 
-from steadybench.errors import PointFailure, Unsupported
+from steadybench.core.errors import PointFailure, Unsupported
 
 FORWARD = "scenario.method=forward"
 
@@ -28,13 +28,13 @@ def messages(scenario):
 
 
 def has_weights_of(scenario, folder):
-    loaded = scenario.backend.base.state_dict()
+    loaded = scenario.engine.base.state_dict()
     return all(torch.equal(loaded[name], saved) for name, saved in load_file(folder / "model.safetensors").items())
 
 
 def test_fewer_layers(load):
     scenario = load("model.overrides.num_hidden_layers=1")
-    assert len(scenario.backend.base.model.layers) == 1 and "random" not in messages(scenario)
+    assert len(scenario.engine.base.model.layers) == 1 and "random" not in messages(scenario)
 
 
 def test_more_layers_are_random_and_say_so(load):
@@ -52,20 +52,20 @@ def test_a_missing_tensor_that_inference_never_reads_is_no_cause_for_a_warning(l
 def test_an_override_reaches_a_part_of_the_config_and_its_layer_types(live, tmp_path):
     zoo.save(tmp_path, "Gemma3ForConditionalGeneration")
     options = ("model.overrides.text_config.num_hidden_layers=2", "scenario.new_tokens=2")
-    assert len(live(f"backend.model={tmp_path}", *options).backend.base.model.language_model.layers) == 2
+    assert len(live(f"backend.model={tmp_path}", *options).engine.base.model.language_model.layers) == 2
 
 
 def test_an_override_by_the_models_own_name_for_a_key(live, tmp_path):
     zoo.save(tmp_path, "GPT2LMHeadModel", n_layer=3)
     for key in ("n_layer", "num_hidden_layers"):
         assert (
-            len(live(f"backend.model={tmp_path}", FORWARD, f"model.overrides.{key}=2").backend.base.transformer.h) == 2
+            len(live(f"backend.model={tmp_path}", FORWARD, f"model.overrides.{key}=2").engine.base.transformer.h) == 2
         )
 
 
 @pytest.mark.parametrize("key", ["model.overrides", "backend.model_kwargs"])
 def test_rope_theta_reaches_the_rotary_table(load, key):
-    frequencies = load(f"{key}.rope_theta=256").backend.base.model.rotary_emb.inv_freq
+    frequencies = load(f"{key}.rope_theta=256").engine.base.model.rotary_emb.inv_freq
     assert frequencies[1].item() == pytest.approx(256 ** (-2 / 16))
 
 
@@ -99,11 +99,11 @@ def test_another_shape_needs_leave_to_be_random(load):
     with pytest.raises(PointFailure, match="ignore_mismatched_sizes=true"):
         load(wider)
     scenario = load(wider, "backend.model_kwargs.ignore_mismatched_sizes=true")
-    assert scenario.backend.base.model.layers[0].mlp.up_proj.out_features == 256 and "random" in messages(scenario)
+    assert scenario.engine.base.model.layers[0].mlp.up_proj.out_features == 256 and "random" in messages(scenario)
 
 
 def test_a_config_key_in_model_kwargs_takes_effect(load):
-    assert load("backend.model_kwargs.use_cache=false").backend.base.config.use_cache is False
+    assert load("backend.model_kwargs.use_cache=false").engine.base.config.use_cache is False
 
 
 def test_a_revision_of_a_folder_is_noted(load):
@@ -112,7 +112,7 @@ def test_a_revision_of_a_folder_is_noted(load):
 
 def test_subfolder(load, copy):
     models.save_llama(copy / "inner", num_hidden_layers=1)
-    assert len(load("backend.model_kwargs.subfolder=inner", folder=copy).backend.base.model.layers) == 1
+    assert len(load("backend.model_kwargs.subfolder=inner", folder=copy).engine.base.model.layers) == 1
     with pytest.raises(PointFailure, match=r"no config\.json in the subfolder other"):
         load("backend.model_kwargs.subfolder=other", folder=copy)
 
@@ -170,7 +170,7 @@ def test_a_package_that_the_model_needs_is_named(load, tmp_path):
 
 
 def test_the_fingerprint_follows_the_files(load, copy):
-    before = load(folder=copy).backend.source.fingerprint()
-    assert load(folder=copy).backend.source.fingerprint() == before
+    before = load(folder=copy).engine.source.fingerprint()
+    assert load(folder=copy).engine.source.fingerprint() == before
     models.save_llama(copy, num_hidden_layers=1)
-    assert load(folder=copy).backend.source.fingerprint() != before
+    assert load(folder=copy).engine.source.fingerprint() != before

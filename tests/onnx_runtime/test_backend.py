@@ -13,9 +13,9 @@ from support.commands import QUICK
 from support.graphs import logits, said
 
 from steadybench.compose.composer import Composer
-from steadybench.errors import PointFailure, Unsupported
-from steadybench.runtime.backends.onnx import export, sessions
-from steadybench.runtime.devices import device_name
+from steadybench.core.errors import PointFailure, Unsupported
+from steadybench.engines.onnxruntime import export, sessions
+from steadybench.engines.pytorch.devices import device_name
 
 slow = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def test_the_command_measures_an_export_that_was_made_in_another_process(bench, 
 def test_an_export_has_the_opset_asked_for_and_pytorchs_outputs(ort, live, classifier, opset):
     expected = logits(live(f"backend.model={classifier}"))
     scenario = ort(f"backend.opset={opset}")
-    assert onnx.load(scenario.backend.artifact.path).opset_import[0].version == opset
+    assert onnx.load(scenario.engine.artifact.path).opset_import[0].version == opset
     np.testing.assert_allclose(logits(scenario), expected, atol=1e-5)
 
 
@@ -41,22 +41,22 @@ def test_a_higher_level_fuses_operators_and_keeps_the_outputs(ort, tmp_path):
     found = {}
     for level in (0, 99):
         scenario = ort(f"backend.optimization_level={level}")
-        operators = scenario.backend.own_profile(tmp_path / "trace.json")
+        operators = scenario.engine.own_profile(tmp_path / "trace.json")
         found[level] = sum(operator["calls"] for operator in operators), logits(scenario)
-        assert scenario.backend.effective()["optimization_level"] == level
+        assert scenario.engine.effective()["optimization_level"] == level
     assert found[99][0] < 0.7 * found[0][0]
     np.testing.assert_allclose(found[99][1], found[0][1], atol=1e-5)
 
 
 def test_one_export_serves_every_shape_until_the_weights_change(ort, classifier, tmp_path, monkeypatch):
     folder = shutil.copytree(classifier, tmp_path / "model")
-    first = ort(f"backend.model={folder}").backend.artifact.path
+    first = ort(f"backend.model={folder}").engine.artifact.path
     with monkeypatch.context() as patch:
         patch.setattr(torch.onnx, "export", lambda *a, **k: pytest.fail("it was exported again"))
         other = ("scenario.input_shapes={batch_size:3,sequence_length:5}", "backend.optimization_level=2")
-        assert ort(f"backend.model={folder}", *other).backend.artifact.path == first
+        assert ort(f"backend.model={folder}", *other).engine.artifact.path == first
     readers.save(folder, "BertForSequenceClassification", ["BAD", "GOOD"], initializer_range=0.2)
-    assert ort(f"backend.model={folder}").backend.artifact.path != first
+    assert ort(f"backend.model={folder}").engine.artifact.path != first
 
 
 def test_an_export_that_holds_only_for_the_traced_shape_is_refused(ort, tmp_path, monkeypatch):
@@ -90,21 +90,21 @@ def test_padding_is_left_out_of_the_check_and_nan_is_not():
 def test_other_kinds_of_model_export(ort, tmp_path, class_name):
     model = f"backend.model={zoo.save(tmp_path, class_name)}"
     scenario = ort(model, "backend.opset=15", "scenario.method=forward", "scenario.input_shapes.batch_size=2")
-    assert scenario.backend.effective()["export_error"] < 1e-4
+    assert scenario.engine.effective()["export_error"] < 1e-4
 
 
 @slow
 def test_an_architecture_with_random_weights_exports(live):
     scenario = live("backend=onnxruntime", "model=llama_tiny", "backend.opset=14", "scenario.method=forward")
-    assert scenario.backend.effective()["parameters"] == 106_816
+    assert scenario.engine.effective()["parameters"] == 106_816
 
 
 def test_a_ready_file_runs_alone_or_with_its_checkpoint(ort, classifier, tmp_path):
     made = ort()
-    expected, file = logits(made), shutil.copy(made.backend.artifact.path, tmp_path / "my model.onnx")
+    expected, file = logits(made), shutil.copy(made.engine.artifact.path, tmp_path / "my model.onnx")
     np.testing.assert_array_equal(logits(ort(f"backend.onnx_file='{file}'")), expected)
     alone = ort(f"backend.model='{file}'", "scenario.input_shapes={batch_size:2,sequence_length:7}")
-    assert alone.backend.workload.inputs["input_ids"].shape == (2, 7) and alone.call()[0].shape == (2, 2)
+    assert alone.engine.workload.inputs["input_ids"].shape == (2, 7) and alone.call()[0].shape == (2, 2)
     assert "a ready file has an opset of its own" in said(
         ort(f"backend.model='{file}'", "backend.opset=13"), "not_applicable"
     )
@@ -172,7 +172,7 @@ def test_a_build_without_cuda_is_never_passed_off_as_one(ort):
     with pytest.raises(Unsupported, match="onnxruntime-gpu"):
         sessions.require_provider(torch.device("cuda"))
     with pytest.raises(PointFailure, match="fell back to the CPU"):
-        sessions.start(ort().backend.artifact.path, sessions.options(), torch.device("cuda"))
+        sessions.start(ort().engine.artifact.path, sessions.options(), torch.device("cuda"))
 
 
 def test_what_the_cuda_path_asks_of_the_library_works_on_the_cpu(ort):

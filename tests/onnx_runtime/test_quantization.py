@@ -8,10 +8,10 @@ import pytest
 from support import readers, zoo
 from support.graphs import graph, logits, ranges, said
 
-from steadybench.errors import Unsupported
-from steadybench.runtime.backends.onnx import quantize
-from steadybench.runtime.backends.onnx.patterns import FINDERS, Wiring
-from steadybench.runtime.backends.onnx.ranges import Entropy, MinMax, Percentile
+from steadybench.core.errors import Unsupported
+from steadybench.engines.onnxruntime import quantize
+from steadybench.engines.onnxruntime.patterns import FINDERS, Wiring
+from steadybench.engines.onnxruntime.ranges import Entropy, MinMax, Percentile
 
 DYNAMIC = "quantization=onnx_dynamic"
 LINEAR = 2 * 6 + 2  # six in each layer, the pooler and the head
@@ -19,7 +19,7 @@ slow = pytest.mark.slow
 
 
 def nodes(scenario):
-    return scenario.backend.effective()["quantized_nodes"]
+    return scenario.engine.effective()["quantized_nodes"]
 
 
 def assert_close_but_not_equal(found, expected):
@@ -28,11 +28,11 @@ def assert_close_but_not_equal(found, expected):
 
 def test_dynamic_quantizes_every_linear_layer_and_says_that_it_leaves_add(ort):
     plain = ort()
-    expected, size = logits(plain), plain.backend.weight_bytes()
+    expected, size = logits(plain), plain.engine.weight_bytes()
     scenario = ort(DYNAMIC)
-    assert nodes(scenario) == {"MatMul": LINEAR} and scenario.backend.effective()["quantization"] == "dynamic int8"
+    assert nodes(scenario) == {"MatMul": LINEAR} and scenario.engine.effective()["quantization"] == "dynamic int8"
     assert Counter(node.op_type for node in graph(scenario).node)["MatMulIntegerToFloat"] == LINEAR
-    assert scenario.backend.weight_bytes() < 0.6 * size and "leaves Add in float32" in said(scenario, "not_quantized")
+    assert scenario.engine.weight_bytes() < 0.6 * size and "leaves Add in float32" in said(scenario, "not_quantized")
     assert_close_but_not_equal(logits(scenario), expected)
 
 
@@ -55,7 +55,7 @@ def test_scaling_inside_the_products_changes_no_output(ort, monkeypatch, tmp_pat
 
 def test_static_quantizes_with_stored_ranges(ort, static):
     expected, scenario = logits(ort()), static()
-    effective = scenario.backend.effective()
+    effective = scenario.engine.effective()
     assert effective["quantized_nodes"]["MatMul"] == LINEAR and effective["quantized_nodes"]["Add"] > 0
     assert (effective["quantization"], effective["calibration"]["samples"]) == ("static int8", 12)
     assert not any(node.op_type.startswith("Dynamic") for node in graph(scenario).node)
@@ -143,7 +143,7 @@ def test_a_node_is_excluded_by_its_name_and_an_unknown_name_is_refused(ort):
 def test_a_graph_that_nothing_can_be_done_to_is_refused(ort, tmp_path):
     with pytest.raises(Unsupported, match="Nothing would be quantized: the graph has no Conv"):
         ort(DYNAMIC, "quantization.operators_to_quantize=[Conv]")
-    file = shutil.copy(ort(DYNAMIC).backend.artifact.path, tmp_path)
+    file = shutil.copy(ort(DYNAMIC).engine.artifact.path, tmp_path)
     assert nodes(ort(f"backend.onnx_file={file}")) == {"MatMul": LINEAR}
     with pytest.raises(Unsupported, match="already quantized"):
         ort(f"backend.onnx_file={file}", DYNAMIC)

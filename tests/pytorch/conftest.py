@@ -1,8 +1,8 @@
 import pytest
 from support.started import SHORT
 
-from steadybench.errors import Unsupported
-from steadybench.runtime.models.pretrained import Pretrained
+from steadybench.core.errors import Unsupported
+from steadybench.hf.models.pretrained import Pretrained
 
 
 @pytest.fixture

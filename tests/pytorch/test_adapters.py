@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.started import FORWARD, effective, said
 
-from steadybench.errors import Unsupported
+from steadybench.core.errors import Unsupported
 
 LORA = "backend.peft_type=lora"
 ACTIVE = "backend.peft_config.init_lora_weights=false"  # by default a fresh adapter adds zero
@@ -24,7 +24,7 @@ def test_lora_changes_the_output_by_the_layers_that_it_is_given(start, llama):
 @pytest.mark.parametrize("method", ["forward", "generate"])
 def test_lora_on_a_4_bit_base(start, llama, method):
     scenario = start(llama, f"scenario.method={method}", "quantization=bnb_nf4", LORA, ACTIVE)
-    layer, added = scenario.backend.base.model.layers[0].self_attn.q_proj, []
+    layer, added = scenario.engine.base.model.layers[0].self_attn.q_proj, []
     layer.lora_B["default"].register_forward_hook(lambda _, args, output: added.append(output))
     scenario.call()
     assert added[0].any() and type(layer.base_layer.weight).__name__ == "Params4bit"

@@ -6,8 +6,8 @@ import torch
 from support import encoders, models
 from support.started import effective, said
 
-from steadybench.runtime.backends.pytorch import fused_encoder
-from steadybench.runtime.backends.pytorch.bettertransformer import BetterTransformer
+from steadybench.engines.pytorch import fused_encoder
+from steadybench.engines.pytorch.bettertransformer import BetterTransformer
 
 ON = "backend.to_bettertransformer=true"
 PADDED = ("scenario.input_shapes.batch_size=2", "scenario.input_shapes.padding=0.5")
@@ -45,13 +45,13 @@ def test_variants_keep_their_output(model_type, changes):
 
 def test_the_option_swaps_the_layers_and_keeps_the_size(start, bert):
     plain = start(bert, *PADDED)
-    logits, size, count = plain.call().logits, plain.backend.weight_bytes(), effective(plain)["parameters"]
+    logits, size, count = plain.call().logits, plain.engine.weight_bytes(), effective(plain)["parameters"]
     scenario = start(bert, *PADDED, ON)
-    assert "BertLayer" not in str(scenario.backend.model)
+    assert "BertLayer" not in str(scenario.engine.model)
     torch.testing.assert_close(scenario.call().logits, logits)
     expected = {"bettertransformer": True, "skips_padding": True, "attention": "eager", "parameters": count}
     assert expected.items() <= effective(scenario).items()
-    assert scenario.backend.weight_bytes() == size
+    assert scenario.engine.weight_bytes() == size
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_model_without_a_fast_path_runs_untouched(start, llama, tmp_path, chan
 def test_mps_is_left_untouched(start, bert):
     scenario, loader = start(bert, ON), {}
     BetterTransformer(
-        SimpleNamespace(**vars(scenario.backend) | {"config": scenario.backend.config, "device": torch.device("mps")})
+        SimpleNamespace(**vars(scenario.engine) | {"config": scenario.engine.config, "device": torch.device("mps")})
     ).prepare(loader)
     assert not loader and "MPS" in said(scenario, "bettertransformer_off")
 

@@ -4,7 +4,7 @@ import bitsandbytes
 import torch
 from torch import nn
 
-from steadybench.runtime.models import census
+from steadybench.hf.models import census
 
 
 def test_tied_weights_count_once():

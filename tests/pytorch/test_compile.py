@@ -28,7 +28,7 @@ def test_every_target_reaches_every_method(start, small, target, method):
     with torch.profiler.profile() as profile:
         torch.testing.assert_close(scenario.call()[0], expected)
     assert any("Torch-Compiled Region" in event.name for event in profile.events())
-    base = scenario.backend.base
+    base = scenario.engine.base
     compiled = {
         "forward": "forward" in vars(base),
         "model": base._compiled_call_impl is not None,
@@ -58,7 +58,7 @@ def test_inductor(bench, small, tmp_path):
 def test_generate_compiles_the_encoder_too(start, t5):
     scenario = start(t5, *COMPILE, "scenario.new_tokens=1")
     with torch.profiler.profile() as profile:
-        scenario.backend.base.encoder(input_ids=torch.ones(1, 8, dtype=torch.long))
+        scenario.engine.base.encoder(input_ids=torch.ones(1, 8, dtype=torch.long))
     assert any("Torch-Compiled Region" in event.name for event in profile.events())
 
 
@@ -80,7 +80,7 @@ def test_with_a_static_cache_only_the_later_tokens_are_compiled(start, small):
 
 def test_compiling_while_timed_is_a_warning(start, small):
     scenario = start(small, FORWARD, *COMPILE, "backend.torch_compile_target=regions")
-    with scenario.backend.watching():
+    with scenario.engine.watching():
         longer(scenario, 5)
     assert "while it was being timed" in said(scenario, "recompiled")
 

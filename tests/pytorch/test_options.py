@@ -9,8 +9,8 @@ from support import models
 from support.commands import QUICK
 from support.started import FORWARD, effective, said
 
-from steadybench.runtime.backends.pytorch.attention import Attention
-from steadybench.runtime.backends.pytorch.tf32 import Tf32
+from steadybench.engines.pytorch.attention import Attention
+from steadybench.engines.pytorch.tf32 import Tf32
 
 
 def operators(call):
@@ -44,17 +44,17 @@ def test_the_default_dtype_is_the_checkpoints(start, llama, tmp_path):
 
 def test_weights_in_another_dtype_than_asked_are_reported(start, llama):
     scenario = start(llama, "backend.torch_dtype=bf16")
-    scenario.backend.model.float()
+    scenario.engine.model.float()
     assert effective(scenario)["dtype"] == "float32"
     assert "bfloat16 was asked for" in said(scenario, "dtype_differs")
 
 
 def test_a_device_map_offloads_a_layer_and_keeps_the_output(start, llama):
     whole = start(llama, FORWARD)
-    logits, size = whole.call().logits, whole.backend.weight_bytes()
+    logits, size = whole.call().logits, whole.engine.weight_bytes()
     scenario = start(llama, FORWARD, "backend.device_map={model:cpu,lm_head:disk}")
     assert torch.equal(scenario.call().logits, logits)
-    assert scenario.backend.weight_bytes() == size - 256 * 64 * 4
+    assert scenario.engine.weight_bytes() == size - 256 * 64 * 4
     assert effective(scenario)["device_map"] == {"model": "cpu", "lm_head": "disk"}
     assert "16,384 parameters are offloaded" in said(scenario, "offloaded")
 
@@ -127,7 +127,7 @@ def test_autocast_on_the_cpu(start, llama, method, asked, name):
     options = ("backend.autocast_enabled=true", f"backend.autocast_dtype={asked}")
     scenario = start(llama, f"scenario.method={method}", *options)
     seen = set()
-    scenario.backend.model.lm_head.register_forward_hook(lambda _, args, output: seen.add(output.dtype))
+    scenario.engine.model.lm_head.register_forward_hook(lambda _, args, output: seen.add(output.dtype))
     scenario.loop.call()
     assert seen == {getattr(torch, name)}
     assert not torch.is_autocast_enabled("cpu")

@@ -9,7 +9,7 @@ import transformers
 from support import models
 from support.started import FORWARD, effective, said
 
-from steadybench.runtime.models import census
+from steadybench.hf.models import census
 
 REPACKS = bitsandbytes.functional.has_avx512bf16()
 NF4, INT8 = "quantization=bnb_nf4", "quantization=bnb_8bit"
@@ -18,7 +18,7 @@ TORCHAO = "backend.quantization_config.quant_method=torchao"
 
 
 def quantized(scenario):
-    model = scenario.backend.model
+    model = scenario.engine.model
     return {path for path, module in model.named_modules() if module in census.quantized_modules(model)}
 
 
@@ -40,7 +40,7 @@ def test_each_choice(start, llama, plain, choice, name, bits):
     expected = {"quantization": name, "quantized_modules": 14, "parameters": plain[1], "dtype": "float16"}
     assert expected.items() <= effective(scenario).items()
     packed = IN_LAYERS * bits // 8
-    state = scenario.backend.weight_bytes() - packed - 2 * (plain[1] - IN_LAYERS)
+    state = scenario.engine.weight_bytes() - packed - 2 * (plain[1] - IN_LAYERS)
     assert IN_LAYERS / 64 < state < packed / 5  # at least a scale for each block or row
 
 
@@ -63,7 +63,7 @@ def test_the_threshold_changes_the_arithmetic(start, llama):
 
 def test_double_quantization_is_kept_or_reported_undone(start, llama):
     scenario = start(llama, NF4, "quantization.bnb_4bit_use_double_quant=true")
-    state = scenario.backend.model.model.layers[0].mlp.up_proj.weight.quant_state
+    state = scenario.engine.model.model.layers[0].mlp.up_proj.weight.quant_state
     assert state.original_nested if REPACKS else state.absmax.dtype == torch.uint8
     assert effective(scenario)["double_quant"] == (not REPACKS)
     assert bool(said(scenario, "double_quant_undone")) == REPACKS
@@ -73,7 +73,7 @@ def test_double_quantization_is_kept_or_reported_undone(start, llama):
 @pytest.mark.parametrize("name", ["float32", "float16", "bfloat16"])
 def test_the_compute_dtype_is_also_that_of_the_rest(start, llama, name):
     scenario = start(llama, FORWARD, NF4, f"quantization.bnb_4bit_compute_dtype={name}")
-    assert scenario.backend.model.model.layers[0].mlp.up_proj.compute_dtype == getattr(torch, name)
+    assert scenario.engine.model.model.layers[0].mlp.up_proj.compute_dtype == getattr(torch, name)
     found = effective(scenario)
     assert (found["dtype"], found["output_dtype"]) == (name, name)
     assert found["compute_dtype"] == ("bfloat16" if REPACKS else name)
@@ -109,7 +109,7 @@ def test_a_name_that_matches_nothing_is_refused(refusal, llama, key):
 
 def test_modules_kept_in_float32_run_in_it(start, llama, plain):
     scenario = start(llama, FORWARD, NF4, "quantization.keep_in_fp32_modules=[mlp,down_proj,norm]")
-    layer, seen = scenario.backend.model.model.layers[0], []
+    layer, seen = scenario.engine.model.model.layers[0], []
     layer.mlp.down_proj.register_forward_hook(lambda _, args, output: seen.append(output.dtype))
     logits = scenario.call().logits
     assert seen == [torch.float32] and logits.dtype == torch.float16 and near(logits, plain[0])
@@ -118,7 +118,7 @@ def test_modules_kept_in_float32_run_in_it(start, llama, plain):
 
 def test_keeping_the_head_in_float32_leaves_a_tied_embedding_alone(start, tmp_path):
     tied = models.save_llama(tmp_path, tie_word_embeddings=True)
-    model = start(tied, NF4, "quantization.keep_in_fp32_modules=[lm_head]").backend.model
+    model = start(tied, NF4, "quantization.keep_in_fp32_modules=[lm_head]").engine.model
     assert (model.lm_head.weight.dtype, model.model.embed_tokens.weight.dtype) == (torch.float32, torch.float16)
 
 
@@ -150,7 +150,7 @@ def test_torchao(start, llama, plain, name):
     assert near(scenario.call().logits, plain[0])
     expected = {"quantization": "torchao", "quantized_modules": 14, "parameters": plain[1], "dtype": "float32"}
     assert expected.items() <= effective(scenario).items()
-    assert IN_LAYERS < scenario.backend.weight_bytes() - 4 * (plain[1] - IN_LAYERS) < 1.2 * IN_LAYERS
+    assert IN_LAYERS < scenario.engine.weight_bytes() - 4 * (plain[1] - IN_LAYERS) < 1.2 * IN_LAYERS
 
 
 def test_torchao_takes_the_arguments_of_both_classes(start, refusal, llama):
@@ -158,8 +158,8 @@ def test_torchao_takes_the_arguments_of_both_classes(start, refusal, llama):
     int8 = (TORCHAO, "backend.quantization_config.quant_type=int8_weight_only")
     skip = "backend.quantization_config.modules_to_not_convert=[lm_head,model.layers.0]"
     assert len(quantized(start(llama, *int8, skip))) == 7
-    grouped = start(llama, *int8, "backend.quantization_config.group_size=16").backend.weight_bytes()
-    assert grouped > start(llama, *int8).backend.weight_bytes()
+    grouped = start(llama, *int8, "backend.quantization_config.group_size=16").engine.weight_bytes()
+    assert grouped > start(llama, *int8).engine.weight_bytes()
     assert "Did you mean group_size" in refusal(llama, *int8, "backend.quantization_config.groupsize=16")
     assert "Int8WeightOnlyConfig" in refusal(llama, TORCHAO)
 

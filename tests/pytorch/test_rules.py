@@ -3,7 +3,7 @@
 import pytest
 
 from steadybench.config.experiment import Experiment
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 FUSED = {"to_bettertransformer": True}
 NF4 = {"_target_": "steadybench.config.quantization.BnbConfig", "load_in_4bit": True}

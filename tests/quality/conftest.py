@@ -1,7 +1,7 @@
 import pytest
 from support import readers
 
-from steadybench.runtime.backends.pytorch.backend import PyTorchBackend
+from steadybench.engines.pytorch.engine import PyTorchEngine
 
 
 @pytest.fixture(scope="session")
@@ -22,4 +22,4 @@ def reviews():
 
 @pytest.fixture
 def no_weights_load(monkeypatch):
-    monkeypatch.setattr(PyTorchBackend, "prepare", lambda self: pytest.fail("the weights were about to load"))
+    monkeypatch.setattr(PyTorchEngine, "prepare", lambda self: pytest.fail("the weights were about to load"))

@@ -7,11 +7,11 @@ from support.readers import said
 
 from steadybench.analysis.quality_difference import paired
 from steadybench.analysis.rows import Row
-from steadybench.errors import Unsupported
-from steadybench.render import sweep
-from steadybench.render.document import Table
-from steadybench.runtime.backends.pytorch.backend import PyTorchBackend
-from steadybench.runtime.scores import drift
+from steadybench.core.errors import Unsupported
+from steadybench.engines.pytorch.engine import PyTorchEngine
+from steadybench.hf.scores import drift
+from steadybench.views import sweep
+from steadybench.views.document import Table
 
 TEXTS = readers.sentences(5)
 
@@ -91,8 +91,8 @@ def test_every_kind_of_output_drifts_only_when_the_model_is_changed(tmp_path, te
 
 
 def test_outputs_that_are_not_finite_warn(causal, text, monkeypatch):
-    own = PyTorchBackend.predict
-    monkeypatch.setattr(PyTorchBackend, "predict", lambda *a: {"logits": own(*a)["logits"] + float("inf")})
+    own = PyTorchEngine.predict
+    monkeypatch.setattr(PyTorchEngine, "predict", lambda *a: {"logits": own(*a)["logits"] + float("inf")})
     result = measure(causal, text)
     assert result.value("quality.kl") is None and "5 of 5" in said(result, "not_finite")
 

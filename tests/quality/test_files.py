@@ -8,10 +8,10 @@ from support import readers
 
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.experiment import Experiment
-from steadybench.errors import Unsupported
-from steadybench.runtime.data import cells, columns, splits
-from steadybench.runtime.data.fingerprint import fingerprint
-from steadybench.session import Session
+from steadybench.core.errors import Unsupported
+from steadybench.hf.data import cells, columns, splits
+from steadybench.hf.data.fingerprint import fingerprint
+from steadybench.measure.session import Session
 
 ROWS = [("NA", "pos"), ('a "fine" café, really', "neg"), ("null", "pos")]
 CLEAN = 'text,label\nNA,pos\n"a ""fine"" café, really",neg\nnull,pos\n'

@@ -12,11 +12,11 @@ from support import readers
 from support.readers import column, evaluate, said, sentences, write
 
 from steadybench.config.dataset import DatasetConfig
-from steadybench.errors import ConfigError, Unsupported
-from steadybench.runtime.backends.pytorch.backend import PyTorchBackend
-from steadybench.runtime.data import calibration
-from steadybench.runtime.models.pretrained import Pretrained
-from steadybench.runtime.tasks.registry import choose_task
+from steadybench.core.errors import ConfigError, Unsupported
+from steadybench.engines.pytorch.engine import PyTorchEngine
+from steadybench.hf.data import calibration
+from steadybench.hf.models.pretrained import Pretrained
+from steadybench.hf.tasks.registry import choose_task
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 
@@ -68,7 +68,7 @@ def test_regression_on_pairs(tmp_path, name):
 def tagged_by_token(monkeypatch, tags):
     """The backend tags each token by its text alone, so that the right answer does not depend on the window."""
     ids = [TAGS.index(tags.get(token, "I-LOC" if token.startswith("##") else "O")) for token in readers.VOCABULARY]
-    monkeypatch.setattr(PyTorchBackend, "predict", lambda _, inputs: {"logits": np.eye(5)[ids][inputs["input_ids"]]})
+    monkeypatch.setattr(PyTorchEngine, "predict", lambda _, inputs: {"logits": np.eye(5)[ids][inputs["input_ids"]]})
 
 
 @pytest.mark.parametrize("keys", [{}, {"max_length": 9}, {"max_length": 8, "stride": 0}], ids=str)
@@ -103,7 +103,7 @@ def test_an_answer_is_found_in_any_window_and_never_in_the_question(tmp_path, mo
         return {"start_logits": start, "end_logits": end}
 
     model = readers.save(tmp_path / "model", "BertForQuestionAnswering")
-    monkeypatch.setattr(PyTorchBackend, "predict", predict)
+    monkeypatch.setattr(PyTorchEngine, "predict", predict)
     cases = [("film " * gap + "Very good ROME" + " plot" * 9, ["very good Rome."]) for gap in (0, 14, 15, 16, 300)]
     cases += [("very dull rome", ["fine", "the dull rome"])]
     paragraphs = [
@@ -160,7 +160,7 @@ def test_outputs_that_are_not_finite_give_a_warning_and_no_score(classifier, rev
     def predict(_, inputs):
         return {"logits": np.where(inputs["input_ids"][:, 1:2] == readers.VOCABULARY.index("dull"), np.nan, [0, 1, 2])}
 
-    monkeypatch.setattr(PyTorchBackend, "predict", predict)
+    monkeypatch.setattr(PyTorchEngine, "predict", predict)
     result = evaluate(classifier, write(tmp_path / "a.csv", reviews))
     broken = sum(row["text"].startswith("dull") for row in reviews)
     assert result.value("quality.accuracy") is None and f"{broken} of 40" in said(result, "not_finite")

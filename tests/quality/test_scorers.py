@@ -14,8 +14,8 @@ from support import readers, records
 from steadybench.analysis.assemble import assemble
 from steadybench.analysis.quality_difference import paired
 from steadybench.config.experiment import Experiment
-from steadybench.runtime.scores import answers, entities, record
-from steadybench.runtime.scores.formulas import FORMULAS
+from steadybench.hf.scores import answers, entities, record
+from steadybench.hf.scores.formulas import FORMULAS
 
 DATA = Path(os.environ.get("STEADYBENCH_TEST_DATA", "data"))
 

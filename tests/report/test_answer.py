@@ -4,9 +4,9 @@ import pytest
 from support import records
 from support.sweeps import MIB, save_point
 
-from steadybench import store
-from steadybench.report.answer import answer
-from steadybench.report.entries import Entry, Points
+from steadybench.core import store
+from steadybench.views.html.answer import answer
+from steadybench.views.html.entries import Entry, Points
 
 HALF, FULL = {"backend": {"torch_dtype": "bfloat16"}}, {"backend": {"torch_dtype": "float32"}}
 

@@ -13,9 +13,9 @@ from support.commands import QUICK
 from support.sweeps import save_many, save_point
 
 import steadybench
-from steadybench import runner
-from steadybench.report import page, samples
-from steadybench.report.entries import Entry, Points
+from steadybench.studies import sweep as runner
+from steadybench.views.html import page, samples
+from steadybench.views.html.entries import Entry, Points
 
 
 @pytest.mark.parametrize(

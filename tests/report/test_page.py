@@ -9,7 +9,7 @@ from support import records
 from support.browser import chromium, visiting
 from support.sweeps import MIB, save_point
 
-from steadybench.gating.verdict import Comparison, Verdict
+from steadybench.analysis.verdicts.verdict import Comparison, Verdict
 
 HOSTILE = '=1+1</script><script>throw 1</script><img src=x onerror="throw 2"><a href="x">|[bold]&lt;'
 

@@ -5,9 +5,9 @@ import json
 import pytest
 from support.commands import QUICK, warning
 
-from steadybench import store
-from steadybench.report.detail import detail
-from steadybench.runtime import profile
+from steadybench.core import store
+from steadybench.engines.pytorch import profile
+from steadybench.views.html.detail import detail
 
 PROFILED = (*QUICK, "scenario.profile=true", "scenario.efficiency=false")
 

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from steadybench.errors import PointFailure
+from steadybench.core.errors import PointFailure
 
 
 def send(session, errand, **arguments):

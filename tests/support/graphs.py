@@ -14,15 +14,15 @@ INPUTS = {
 
 
 def logits(scenario):
-    return scenario.backend.predict(INPUTS)["logits"]
+    return scenario.engine.predict(INPUTS)["logits"]
 
 
 def graph(scenario):
-    return onnx.load(scenario.backend.artifact.path).graph
+    return onnx.load(scenario.engine.artifact.path).graph
 
 
 def ranges(scenario):
-    return json.loads(scenario.backend.artifact.path.with_name("ranges.json").read_text())
+    return json.loads(scenario.engine.artifact.path.with_name("ranges.json").read_text())
 
 
 def said(scenario, code):

@@ -4,10 +4,10 @@ import time
 
 import torch
 
-from steadybench.runtime.backends.base import Backend
+from steadybench.measure.engine import Engine
 
 
-class Nap(Backend):
+class Nap(Engine):
     def prepare(self):
         self.seconds = self.session.experiment.backend.seconds
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from steadybench.runtime.scenarios.inference import Inference
-from steadybench.session import Progress
+from steadybench.measure.session import Progress
+from steadybench.scenarios.inference import Inference
 from support import known_model
 
 
@@ -18,7 +18,7 @@ def start(session):
 
 
 def logits(session):
-    return session.scenario.backend.model(input_ids=torch.arange(3, 19).view(2, 8)).logits.tolist()
+    return session.scenario.engine.model(input_ids=torch.arange(3, 19).view(2, 8)).logits.tolist()
 
 
 def tokens(session):
@@ -30,7 +30,7 @@ def stored_bytes(session):
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     sizes = {}
-    for weight in session.scenario.backend.model.parameters():
+    for weight in session.scenario.engine.model.parameters():
         part = getattr(weight, "_local_tensor", weight)
         in_file = any(part.data_ptr() in span for span in mapped)
         sizes[part.data_ptr()] = part.nbytes if in_file else part.untyped_storage().nbytes()

@@ -10,9 +10,9 @@ import transformers
 
 from steadybench.analysis.assemble import assemble
 from steadybench.config.experiment import Experiment
-from steadybench.errors import Unsupported
-from steadybench.session import Session
-from steadybench.worker import trial
+from steadybench.core.errors import Unsupported
+from steadybench.launchers.worker import trial
+from steadybench.measure.session import Session
 from support import records
 from support.models import SIZES
 

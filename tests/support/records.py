@@ -2,7 +2,7 @@
 
 from steadybench.analysis.assemble import assemble
 from steadybench.config.experiment import Experiment
-from steadybench.store import PointFolder
+from steadybench.core.store import PointFolder
 from steadybench.system import environment
 
 EFFECTIVE = {

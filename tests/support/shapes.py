@@ -6,8 +6,8 @@ import torch
 
 from steadybench.compose.composer import Composer
 from steadybench.config.schema import locate
-from steadybench.errors import Unsupported
-from steadybench.session import Session
+from steadybench.core.errors import Unsupported
+from steadybench.measure.session import Session
 
 TOKENS = torch.randint(3, 200, (2, 12), generator=torch.Generator().manual_seed(0))
 WINDOWED = ("model=starcoder2_tiny", "model.sliding_window_size=4")

@@ -4,10 +4,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from steadybench.compose.composer import Composer
-from steadybench.runtime.efficiency.record import record_work
-from steadybench.runtime.sizes import job
-from steadybench.session import Session
-from steadybench.sizing.estimates import Estimate
+from steadybench.engines.pytorch.efficiency.record import record_work
+from steadybench.engines.pytorch.sizes import job
+from steadybench.measure.session import Session
+from steadybench.studies.plan.estimates import Estimate
 
 
 def estimate_of(experiment):

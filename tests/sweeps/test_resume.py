@@ -11,7 +11,8 @@ import time
 import pytest
 from support.commands import BENCH, QUICK, Family, wait_for
 
-from steadybench import files, runner
+from steadybench.core import files
+from steadybench.studies import sweep as runner
 
 SHORT = (*QUICK, "scenario.new_tokens=2")
 

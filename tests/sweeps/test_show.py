@@ -6,7 +6,7 @@ import re
 import pytest
 from support import records
 
-from steadybench.render import units
+from steadybench.views import units
 
 GIB = 2**30
 

@@ -12,11 +12,11 @@ from submitit.core.utils import UncompletedJobError
 from support import records
 from support.commands import BENCH, QUICK
 
-from steadybench import store
 from steadybench.compose.cluster import Job
 from steadybench.compose.composer import Composer
+from steadybench.core import store
 from steadybench.launchers.interpreter import devices_of
-from steadybench.runner import exclusive_device
+from steadybench.studies.sweep import exclusive_device
 
 SHORT = (*QUICK, "scenario.new_tokens=2")
 TOKEN = "hf_NotARealToken9876543210"

@@ -5,7 +5,7 @@ from support import zoo
 
 from steadybench.config.schema import locate
 from steadybench.config.tasks import TASKS, task_name
-from steadybench.errors import ConfigError, Unsupported
+from steadybench.core.errors import ConfigError, Unsupported
 
 ASR = "automatic-speech-recognition"
 FORWARD_ONLY = {
@@ -70,7 +70,7 @@ def assert_generates(scenario, new_tokens, sequences):
 
 def test_the_table_is_whole():
     assert {*FORWARD_ONLY.values(), *GENERATING.values()} == {task.name for task in TASKS}
-    assert all(callable(locate(f"steadybench.runtime.tasks.{task.inputs}")) for task in TASKS)
+    assert all(callable(locate(f"steadybench.hf.tasks.{task.inputs}")) for task in TASKS)
 
 
 @pytest.mark.parametrize(("class_name", "task"), [case(*item) for item in (FORWARD_ONLY | GENERATING).items()])
@@ -116,7 +116,7 @@ def test_whisper_counts_only_new_tokens_whatever_its_prompt(live, tiny, setting)
     scenario = live(model, "scenario.new_tokens=7", f"scenario.generate_kwargs.{setting}")
     assert_generates(scenario, 7, 1)
     steps = []
-    with scenario.backend.base.proj_out.register_forward_hook(lambda *_: steps.append(1)):
+    with scenario.engine.base.proj_out.register_forward_hook(lambda *_: steps.append(1)):
         scenario.call()
     assert len(steps) == 7 + (setting != "language=en")  # detecting the language takes a step
     scenario.finish()
@@ -150,7 +150,7 @@ def test_an_unknown_task_gets_the_nearest(live, tiny):
 
 def test_a_missing_head_is_random_and_says_so(live, tiny):
     scenario = live(tiny("BertModel"), "backend.task=ner")
-    assert type(scenario.backend.base).__name__ == "BertForTokenClassification"
+    assert type(scenario.engine.base).__name__ == "BertForTokenClassification"
     assert "random_weights" in codes(scenario)
 
 
@@ -183,7 +183,7 @@ def test_a_task_that_does_not_generate_refuses_generate(live, tiny):
 )
 def test_a_config_with_no_current_class_name(live, tmp_path, class_name, architectures, task):
     zoo.edit_json(zoo.save(tmp_path, class_name) / "config.json", architectures=architectures)
-    assert live(f"backend.model={tmp_path}", "scenario.new_tokens=2").backend.task.name == task
+    assert live(f"backend.model={tmp_path}", "scenario.new_tokens=2").engine.task.name == task
 
 
 def test_an_unknown_head_asks_for_the_task(live, tiny):
@@ -192,6 +192,6 @@ def test_an_unknown_head_asks_for_the_task(live, tiny):
 
 
 def test_remote_code_is_inferred_from_its_auto_map(live, known):
-    assert live(*known, "model.overrides.architectures=null").backend.task.name == "text-generation"
+    assert live(*known, "model.overrides.architectures=null").engine.task.name == "text-generation"
     with pytest.raises(Unsupported, match=r"one that fits: text-generation\.$"):
         live(*known, "backend.task=fill-mask")

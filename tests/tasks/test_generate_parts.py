@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.started import effective, said
 
-from steadybench.errors import Unsupported
+from steadybench.core.errors import Unsupported
 
 BLIP, BLIP2, LLAVA = (f"{name}ForConditionalGeneration" for name in ("Blip", "Blip2", "Llava"))
 BRIEF = "scenario.new_tokens=2"

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from support import zoo
 
-from steadybench.errors import PointFailure, SteadybenchError, Unsupported
+from steadybench.core.errors import PointFailure, SteadybenchError, Unsupported
 
 MANY = "scenario.input_shapes.batch_size=8"
 
@@ -30,14 +30,14 @@ def test_no_tokenizer_is_loaded_where_there_is_none(live, tiny, monkeypatch):
 def test_another_tokenizer_and_its_arguments_decide_the_tokens(live, tiny, tmp_path):
     options = ("backend.processor_kwargs.mask_token=w3", "backend.processor_kwargs.do_lower_case=false")
     scenario = live(tiny("BertModel"), f"backend.processor={zoo.save_tokenizer(tmp_path)}", *options, MANY)
-    assert set(scenario.backend.workload.inputs["input_ids"].flat) == set(range(5, 25)) - {8}
+    assert set(scenario.engine.workload.inputs["input_ids"].flat) == set(range(5, 25)) - {8}
     assert scenario.finish()["resolved"]["processor"] == str(tmp_path)
     assert [text.split()[0] for text in messages(scenario, "not_applicable")] == [options[1].partition("=")[0]]
 
 
 def test_padding_side(live, tiny):
     options = ("backend.processor_kwargs.padding_side=left", "scenario.input_shapes.padding=0.5")
-    assert live(tiny("BertModel"), *options).backend.workload.inputs["attention_mask"].tolist() == [[0] * 64 + [1] * 64]
+    assert live(tiny("BertModel"), *options).engine.workload.inputs["attention_mask"].tolist() == [[0] * 64 + [1] * 64]
 
 
 @pytest.mark.parametrize(
@@ -51,13 +51,13 @@ def test_padding_side(live, tiny):
 )
 def test_the_image_size_is_the_processors(live, tiny, tmp_path, settings, options, size):
     scenario = live(tiny("ResNetModel"), f"backend.processor={with_settings(tmp_path, **settings)}", *options)
-    assert scenario.backend.workload.inputs["pixel_values"].shape[2:] == size
+    assert scenario.engine.workload.inputs["pixel_values"].shape[2:] == size
     assert not messages(scenario, "not_applicable")
 
 
 def test_the_sampling_rate_is_the_processors(live, tmp_path):
     with_settings(zoo.save(tmp_path, "Wav2Vec2ForCTC"), sampling_rate=800)
-    assert live(f"backend.model={tmp_path}").backend.workload.inputs["input_values"].shape == (1, 8000)
+    assert live(f"backend.model={tmp_path}").engine.workload.inputs["input_values"].shape == (1, 8000)
 
 
 def test_a_processor_of_no_use_is_noted(live, tiny, tmp_path):
@@ -98,5 +98,5 @@ def test_a_model_that_tiles_its_images_is_fed_by_its_own_processor(live, tiny, t
         images, tokenizer, patch_size=4, vision_feature_select_strategy="default", num_additional_image_tokens=1
     ).save_pretrained(tmp_path)
     scenario = live(model, f"backend.processor={tmp_path}", "scenario.new_tokens=3", MANY)
-    assert scenario.backend.workload.inputs["pixel_values"].shape == (8, 3, 3, 16, 16)
+    assert scenario.engine.workload.inputs["pixel_values"].shape == (8, 3, 3, 16, 16)
     assert (scenario.first_call["new_tokens"], scenario.first_call["sequences"]) == (3, 8)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import zoo
 
-from steadybench.errors import Unsupported
-from steadybench.runtime.tasks.padding import row_lengths
+from steadybench.core.errors import Unsupported
+from steadybench.hf.tasks.padding import row_lengths
 
 WHISPER, LLAVA = "WhisperForConditionalGeneration", "LlavaForConditionalGeneration"
 T5, BART = "T5ForConditionalGeneration", "BartForConditionalGeneration"
@@ -41,7 +41,7 @@ def notes(scenario):
 )
 def test_a_size_takes_effect(live, tiny, class_name, sizes, name, shape):
     scenario = live(tiny(class_name), "scenario.method=forward", *shapes(**sizes))
-    assert scenario.backend.workload.inputs[name].shape == shape
+    assert scenario.engine.workload.inputs[name].shape == shape
     assert sizes.items() <= scenario.finish()["effective"]["input_shapes"].items()
     assert "input_shapes" not in notes(scenario)
 
@@ -57,7 +57,7 @@ def test_a_size_takes_effect(live, tiny, class_name, sizes, name, shape):
     ],
 )
 def test_defaults_come_from_the_model(live, tiny, class_name, name, shape):
-    assert live(tiny(class_name)).backend.workload.inputs[name].shape == shape
+    assert live(tiny(class_name)).engine.workload.inputs[name].shape == shape
 
 
 @pytest.mark.parametrize(
@@ -137,14 +137,14 @@ def test_row_lengths_meet_the_share(rows, length, share, shortest):
 @pytest.mark.parametrize(("class_name", "side"), [("BertModel", -1), (T5, -1), ("GPT2LMHeadModel", 0), (LLAVA, 0)])
 def test_padding_is_ragged_and_on_the_side_that_the_task_needs(live, tiny, class_name, side):
     scenario = live(tiny(class_name), "scenario.new_tokens=2", *shapes(batch_size=4, sequence_length=64, padding=0.25))
-    mask = scenario.backend.workload.inputs["attention_mask"]
+    mask = scenario.engine.workload.inputs["attention_mask"]
     assert mask.mean() == 0.75 and scenario.finish()["effective"]["input_shapes"]["padding"] == 0.25
     assert mask[0].all() and len(set(mask.sum(axis=1))) == 4
     assert not mask[1:, side].any() and mask[:, -1 - side].all()
 
 
 def test_audio_is_padded_with_silence(live, tiny):
-    inputs = live(tiny("Wav2Vec2ForCTC"), *shapes(batch_size=4, audio_seconds=1, padding=0.5)).backend.workload.inputs
+    inputs = live(tiny("Wav2Vec2ForCTC"), *shapes(batch_size=4, audio_seconds=1, padding=0.5)).engine.workload.inputs
     assert inputs["attention_mask"].mean() == 0.5
     assert np.array_equal(inputs["input_values"] != 0, inputs["attention_mask"] == 1)
 
@@ -157,7 +157,7 @@ def test_a_decoder_without_a_pad_token_classifies_each_row_by_its_last_real_toke
     scenario = live(tiny("LlamaForSequenceClassification"), *shapes(batch_size=3, padding=0.4))
     inputs = scenario.call.keywords
     alone = inputs["input_ids"][2:, : inputs["attention_mask"][2].sum()]
-    assert np.allclose(scenario.call().logits[2], scenario.backend.model(alone).logits[0], atol=1e-5)
+    assert np.allclose(scenario.call().logits[2], scenario.engine.model(alone).logits[0], atol=1e-5)
 
 
 def test_prompts_hold_no_special_token(live, tmp_path):
@@ -165,12 +165,12 @@ def test_prompts_hold_no_special_token(live, tmp_path):
     zoo.edit_json(tmp_path / "generation_config.json", eos_token_id=[7, 8])
     zoo.save_tokenizer(tmp_path)
     scenario = live(f"backend.model={tmp_path}", "scenario.method=forward", *shapes(batch_size=30))
-    assert set(scenario.backend.workload.inputs["input_ids"].flat) == {5, *range(9, 25)}
+    assert set(scenario.engine.workload.inputs["input_ids"].flat) == {5, *range(9, 25)}
 
 
 def test_the_seed_decides_the_inputs(live, tiny):
     first, again, other = (
-        json.dumps({name: array.tolist() for name, array in scenario.backend.workload.inputs.items()})
+        json.dumps({name: array.tolist() for name, array in scenario.engine.workload.inputs.items()})
         for scenario in (live(tiny("CLIPModel"), f"backend.seed={seed}") for seed in (1, 1, 2))
     )
     assert first == again != other

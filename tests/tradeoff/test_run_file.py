@@ -9,7 +9,7 @@ from support.task_models import EXAMPLES
 
 from steadybench.compose import run_file
 from steadybench.launchers.base import Launchers
-from steadybench.tradeoff.sides import plan
+from steadybench.studies.tradeoff.sides import plan
 
 LEAST = {
     "model_name_or_path": "some/model",

@@ -7,7 +7,7 @@ from support import records
 
 from steadybench.analysis.assemble import assemble
 from steadybench.config.experiment import Experiment
-from steadybench.tradeoff.timing import speedups
+from steadybench.studies.tradeoff.timing import speedups
 
 
 def side(turns):

@@ -8,12 +8,12 @@ import pytest
 from support import readers, task_models
 from support.task_models import EXAMPLES
 
-from steadybench import store
-from steadybench.errors import Unsupported
-from steadybench.render import document
-from steadybench.render.tradeoff import describe
-from steadybench.runtime import fit
-from steadybench.tradeoff import timing
+from steadybench.core import store
+from steadybench.core.errors import Unsupported
+from steadybench.engines.onnxruntime import fit
+from steadybench.studies.tradeoff import timing
+from steadybench.views import document
+from steadybench.views.tradeoff import describe
 
 TASKS = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
 BRIEF = ("time_benchmark_args={duration:0,warmup_runs:1,trials:2}", "batch_sizes=[2]", "threads=1")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from steadybench.cli.main import main as bench
 from steadybench.compose.overrides import written
-from steadybench.errors import EXIT_INCONCLUSIVE, EXIT_OK, EXIT_REFUSED
+from steadybench.core.errors import EXIT_INCONCLUSIVE, EXIT_OK, EXIT_REFUSED
 
 
 def given(name):

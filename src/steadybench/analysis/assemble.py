@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
-from steadybench import redact
 from steadybench.analysis import metrics, quality, warnings
 from steadybench.config.experiment import Experiment
-from steadybench.result import Metric, Result, Trial
+from steadybench.core import redact
+from steadybench.core.result import Metric, Result, Trial
 from steadybench.system import environment
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from steadybench.result import Call, Rank
+from steadybench.core.result import Call, Rank
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from steadybench.analysis.definition import Definition, slowest_calls
-from steadybench.result import Notice, Rank, Result, Trial
+from steadybench.core.result import Notice, Rank, Result, Trial
 
 
 def _phases(rank: Rank) -> dict[str, Any]:

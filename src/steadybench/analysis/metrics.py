@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
-from steadybench import stats
 from steadybench.analysis import efficiency, quality
 from steadybench.analysis.definition import Definition, slowest_calls
-from steadybench.result import Call, Metric, Rank, Trial
+from steadybench.core import stats
+from steadybench.core.result import Call, Metric, Rank, Trial
 
 
 def latencies(ranks: list[Rank]) -> list[float]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from steadybench.analysis.definition import Definition
-from steadybench.result import Metric, Rank, Trial
+from steadybench.core.result import Metric, Rank, Trial
 
 _SHARES = {
     "accuracy": "Accuracy",

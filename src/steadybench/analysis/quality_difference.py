@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from steadybench.analysis.quality import records
-from steadybench.result import Result
+from steadybench.core.result import Result
 
 _RESAMPLES = 1000
 _IN_EACH_TAIL = 25  # resamples beyond each end of an interval, at the least
@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 def _scorer(found: Sequence[Record], name: str) -> Callable[[Any], float]:
     """The score on a choice of examples, as the mean over the trials that differ."""
-    from steadybench.runtime.scores.formulas import FORMULAS, unpacked
+    from steadybench.hf.scores.formulas import FORMULAS, unpacked
 
     formula = FORMULAS[found[0]["kind"]][name]
     same = all(record["columns"] == found[0]["columns"] for record in found)

@@ -9,8 +9,8 @@ from typing import Any
 from steadybench.analysis.metrics import METRICS
 from steadybench.config import values
 from steadybench.config.experiment import GROUPS, flatten
-from steadybench.errors import ConfigError, suggest
-from steadybench.result import Result
+from steadybench.core.errors import ConfigError, suggest
+from steadybench.core.result import Result
 
 Record = dict[str, Any]
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from steadybench import stats
 from steadybench.config.experiment import GROUPS, flatten
-from steadybench.result import Metric, Notice, Result
+from steadybench.core import stats
+from steadybench.core.result import Metric, Notice, Result
 
 # Two runs of one point differ by about this much, and one trial cannot show how much.
 SINGLE_TRIAL_NOISE = 0.20

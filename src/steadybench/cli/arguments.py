@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, NoReturn
 
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from steadybench.compose.composer import Composer

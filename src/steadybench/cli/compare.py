@@ -5,9 +5,9 @@ from pathlib import Path
 
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
-from steadybench.gating.stored import compare
-from steadybench.render import document
-from steadybench.render.verdict import describe
+from steadybench.studies.compare import compare
+from steadybench.views import document
+from steadybench.views.verdict import describe
 
 _DESCRIPTION = """\
 Judge stored results against earlier ones. Points are paired by their config. A verdict on time

@@ -9,20 +9,20 @@ from contextlib import suppress
 from itertools import product
 from typing import TYPE_CHECKING
 
-from steadybench import redact, store
+from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.analysis.verdicts.verdict import CANDIDATE, SIDES, Verdict
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser, composer_for
 from steadybench.config.experiment import Experiment
-from steadybench.errors import ConfigError
-from steadybench.gating.criteria import Criteria
-from steadybench.gating.gate import Gate, Limits
-from steadybench.gating.matchups import Matchup, check, implied_method
-from steadybench.gating.verdict import CANDIDATE, SIDES, Verdict
+from steadybench.core import redact, store
+from steadybench.core.errors import ConfigError
 from steadybench.launchers.base import Launchers
-from steadybench.points import Point
-from steadybench.render import document
-from steadybench.render.progress import progress_on
-from steadybench.render.verdict import describe
+from steadybench.studies.gate.gate import Gate, Limits
+from steadybench.studies.gate.sides import Matchup, check, implied_method
+from steadybench.studies.points import Point
+from steadybench.views import document
+from steadybench.views.progress import progress_on
+from steadybench.views.verdict import describe
 
 if TYPE_CHECKING:
     from steadybench.compose.grid import Grid

@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from steadybench import redact, store
+from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.cli.arguments import Parser
-from steadybench.errors import ConfigError
-from steadybench.files import write_atomically
-from steadybench.gating.criteria import Criteria
-from steadybench.render import document
+from steadybench.core import redact, store
+from steadybench.core.errors import ConfigError
+from steadybench.core.files import write_atomically
+from steadybench.views import document
 
 EXIT_CODES = "Exit codes: 0 pass, 1 a regression or a side failed, 2 refused, 3 inconclusive, 130 interrupted."
 

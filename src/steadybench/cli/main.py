@@ -7,8 +7,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from steadybench import redact
-from steadybench.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError
+from steadybench.core import redact
+from steadybench.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError
 
 # Each is a module of this package with `main(arguments) -> exit code`.
 COMMANDS = {

@@ -7,14 +7,14 @@ from steadybench.cli.arguments import Parser, composer_for
 from steadybench.compose.cluster import launcher_kind
 from steadybench.compose.grid import Grid
 from steadybench.config.experiment import Experiment
-from steadybench.errors import EXIT_OK
-from steadybench.points import plan
-from steadybench.render import document
-from steadybench.render.plan import Sizes, describe
-from steadybench.result import Result
-from steadybench.runner import folder_of
-from steadybench.sizing.estimates import Estimator
-from steadybench.sizing.fit import Machine
+from steadybench.core.errors import EXIT_OK
+from steadybench.core.result import Result
+from steadybench.studies.plan.estimates import Estimator
+from steadybench.studies.plan.fit import Machine
+from steadybench.studies.points import plan
+from steadybench.studies.sweep import folder_of
+from steadybench.views import document
+from steadybench.views.plan import Sizes, describe
 
 
 def _row(experiment: Experiment) -> Row:

@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from steadybench import store
 from steadybench.cli.arguments import Parser
-from steadybench.errors import EXIT_FAILED, EXIT_OK, StoreError
-from steadybench.render.document import printable
+from steadybench.core import store
+from steadybench.core.errors import EXIT_FAILED, EXIT_OK, StoreError
+from steadybench.views.document import printable
 
 _DESCRIPTION = """\
 Write stored results, gates and tradeoffs as one HTML file that works offline.
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
         parser.error(f"-o {output} is {'a folder' if output.is_dir() else 'a JSON file'}. Give a name such as out.html")
 
     from steadybench.cli.judging import write
-    from steadybench.report.page import FILES, Report
+    from steadybench.views.html.page import FILES, Report
 
     report = Report(store.find((Path(place).expanduser() for place in options.places), FILES))
     for message in report.unreadable:

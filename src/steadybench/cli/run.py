@@ -6,8 +6,8 @@ from steadybench.cli.arguments import Parser, composer_for
 from steadybench.cli.main import COMMANDS
 from steadybench.config.experiment import GROUPS
 from steadybench.config.packaged import packaged_configs
-from steadybench.errors import EXIT_OK, EXIT_REFUSED, StoreError
-from steadybench.version import __version__
+from steadybench.core.errors import EXIT_OK, EXIT_REFUSED, StoreError
+from steadybench.core.version import __version__
 
 _DESCRIPTION = """\
 Measure the latency, throughput and memory of a PyTorch or transformers model.
@@ -66,8 +66,8 @@ def main(arguments: list[str]) -> int:
         inspect(composer, options, parser)
         return EXIT_OK
 
+    from steadybench.cli.execute import Execution
     from steadybench.compose.grid import Grid
-    from steadybench.execute import Execution
 
     execution = Execution(Grid(composer, options.overrides, options.multirun))
     try:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadybench import store
 from steadybench.analysis import query
 from steadybench.analysis.rows import Row, varying_keys
 from steadybench.cli.arguments import Parser
-from steadybench.errors import EXIT_FAILED, EXIT_OK, StoreError
-from steadybench.render import document, export, point, sweep
+from steadybench.core import store
+from steadybench.core.errors import EXIT_FAILED, EXIT_OK, StoreError
+from steadybench.views import document, export, point, sweep
 
 _EXAMPLES = """\
 A KEY is a metric (generate.ttft, memory.peak), a config key (backend.torch_dtype), an effective

@@ -6,17 +6,17 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steadybench import redact, store
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
-from steadybench.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, StoreError
+from steadybench.core import redact, store
+from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, StoreError
 from steadybench.launchers.base import Launchers
-from steadybench.render import document
-from steadybench.render.progress import progress_on
-from steadybench.render.tradeoff import describe
+from steadybench.views import document
+from steadybench.views.progress import progress_on
+from steadybench.views.tradeoff import describe
 
 if TYPE_CHECKING:
-    from steadybench.tradeoff.summary import Findings
+    from steadybench.studies.tradeoff.summary import Findings
 
 _DESCRIPTION = """\
 Score and time a transformers model and its int8 form in ONNX Runtime, and print one table of
@@ -58,9 +58,9 @@ def main(arguments: list[str]) -> int:
     options = _options(arguments)
 
     from steadybench.compose import run_file
-    from steadybench.tradeoff.run import run
-    from steadybench.tradeoff.sides import plan
-    from steadybench.tradeoff.summary import Findings
+    from steadybench.studies.tradeoff.run import run
+    from steadybench.studies.tradeoff.sides import plan
+    from steadybench.studies.tradeoff.summary import Findings
 
     path = Path(options.file).expanduser()
     with run_file.naming_the_line(path, options.overrides):

@@ -9,16 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steadybench import store
 from steadybench.analysis.assemble import assemble
 from steadybench.compose.cluster_job import Job, Orders
 from steadybench.compose.grid import Grid
 from steadybench.compose.submit import submit
-from steadybench.errors import ConfigError
+from steadybench.core import store
+from steadybench.core.errors import ConfigError
 from steadybench.launchers.interpreter import devices_of
-from steadybench.points import Plan
-from steadybench.runner import Observer, folder_of
-from steadybench.session import Progress
+from steadybench.measure.session import Progress
+from steadybench.studies.points import Plan
+from steadybench.studies.sweep import Observer, folder_of
 
 _PLUGIN = "hydra_plugins.hydra_submitit_launcher."
 

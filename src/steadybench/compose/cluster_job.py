@@ -12,11 +12,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from steadybench import redact, store
 from steadybench.config.experiment import Experiment
+from steadybench.core import redact, store
 from steadybench.launchers.base import Launchers
-from steadybench.points import Point, plan
-from steadybench.runner import Observer, Runner
+from steadybench.studies.points import Point, plan
+from steadybench.studies.sweep import Observer, Runner
 
 _SECRETS = "STEADYBENCH_SECRETS"
 

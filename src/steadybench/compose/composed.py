@@ -16,7 +16,7 @@ from steadybench.compose.overrides import dotted_keys
 from steadybench.compose.search import Search
 from steadybench.compose.source import read_yaml
 from steadybench.compose.yaml_file import place_of
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 
 class Composed:

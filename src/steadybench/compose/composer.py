@@ -15,7 +15,7 @@ from steadybench.compose.hydra_keys import HydraKeys, anchor_paths
 from steadybench.compose.search import Search
 from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import GROUPS, Experiment
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 
 class Base(NamedTuple):

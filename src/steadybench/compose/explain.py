@@ -8,10 +8,10 @@ from pathlib import Path
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
-from steadybench.compose.limits import bounded
+from steadybench.compose.expansion import bounded
 from steadybench.compose.yaml_file import place_in_defaults, place_of
 from steadybench.config import optimum_benchmark
-from steadybench.errors import ConfigError, suggest
+from steadybench.core.errors import ConfigError, suggest
 
 
 def _missing(error: MissingConfigException, options: Callable[[str], list[str]]) -> str:

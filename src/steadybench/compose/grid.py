@@ -8,12 +8,12 @@ from typing import overload
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 
-from steadybench import redact
 from steadybench.compose import overrides
 from steadybench.compose.composer import Composer
 from steadybench.config import optimum_benchmark
-from steadybench.errors import ConfigError
-from steadybench.points import Point
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError
+from steadybench.studies.points import Point
 
 MOST_POINTS = 10_000
 

@@ -8,11 +8,11 @@ from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from steadybench import redact
 from steadybench.compose.spelling import is_path_key
 from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import GROUPS
-from steadybench.errors import ConfigError
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError
 
 _HYDRAS_OWN_FOLDER = "/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 _NOT_IN_FOLDER_NAMES = ("resume", "output_dir")  # or the command that resumes a sweep would not find its points

@@ -12,11 +12,11 @@ import yaml
 from hydra._internal.hydra import Hydra
 from omegaconf._utils import get_omega_conf_dumper
 
-from steadybench import redact
 from steadybench.compose.composer import Composer
 from steadybench.compose.explain import explained
 from steadybench.compose.grid import Grid
-from steadybench.errors import ConfigError, suggest
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError, suggest
 
 
 def _config(composer: Composer, options: argparse.Namespace) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from steadybench.compose.yaml_file import place_of
 from steadybench.config.experiment import GROUPS, flatten
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 _HYDRA_HEADINGS = ("run", "sweep", "sweeper", "params", "launcher", "job", "env_set", "env_copy", "config", "callbacks")
 

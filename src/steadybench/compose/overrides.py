@@ -12,11 +12,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from steadybench import redact
-from steadybench.compose.limits import MOST_LEVELS
+from steadybench.compose.expansion import MOST_LEVELS
 from steadybench.compose.spelling import is_plain_integer, is_text_key
 from steadybench.config.experiment import GROUPS
-from steadybench.errors import ConfigError
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError
 
 _PLAIN = re.compile(r"[\w./@+:-]+", re.ASCII)
 

@@ -9,12 +9,12 @@ from typing import Any
 from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 
-from steadybench import redact
 from steadybench.compose.explain import explained
 from steadybench.compose.source import overridden, read_yaml, without_suffix
 from steadybench.compose.yaml_file import place_of
 from steadybench.config.run_file import RunFile
-from steadybench.errors import ConfigError
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError
 
 
 def read(path: Path, lines: Sequence[str]) -> RunFile:

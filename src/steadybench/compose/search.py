@@ -16,13 +16,13 @@ from hydra.core.default_element import ConfigDefault, GroupDefault, ResultDefaul
 from hydra.core.utils import JobRuntime, setup_globals
 from omegaconf import DictConfig
 
+from steadybench.compose.expansion import MOST_CONFIGS
 from steadybench.compose.explain import explained
-from steadybench.compose.limits import MOST_CONFIGS
 from steadybench.compose.source import SCHEME, YamlSource, search_path_of, without_suffix
 from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import GROUPS, Experiment
 from steadybench.config.packaged import DEFAULT_CONFIG, packaged_configs
-from steadybench.errors import ConfigError
+from steadybench.core.errors import ConfigError
 
 _ROOT = "_root_"
 

@@ -13,13 +13,13 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from steadybench import redact
 from steadybench.compose import overrides
 from steadybench.compose.explain import explained
 from steadybench.compose.layout import for_hydra
 from steadybench.compose.spelling import as_meant
 from steadybench.compose.yaml_file import data_of, place_of, root_of, text_of
-from steadybench.errors import ConfigError
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError
 
 SCHEME = "steadybench"
 

@@ -10,7 +10,7 @@ from hydra.types import HydraContext, RunMode
 from steadybench.compose.cluster_job import Job
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import written
-from steadybench.errors import SteadybenchError
+from steadybench.core.errors import SteadybenchError
 
 
 def submit(grid: Grid, kind: str, job: Job, positions: list[int], variables: dict[str, str]) -> list[Any]:

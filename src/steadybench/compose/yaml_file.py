@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from steadybench.compose.limits import MOST_BYTES, MOST_LEVELS, MOST_REFERENCES, MOST_VALUES
-from steadybench.errors import ConfigError
+from steadybench.compose.expansion import MOST_BYTES, MOST_LEVELS, MOST_REFERENCES, MOST_VALUES
+from steadybench.core.errors import ConfigError
 
 TAG = "tag:yaml.org,2002:"
 _LONGEST_REFERRING = 4096  # characters in a text that holds `${…}`, which OmegaConf parses slowly

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from steadybench.config.model import ModelConfig
 from steadybench.config.schema import Section, not_applicable, option
 from steadybench.config.values import at_least, positive
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

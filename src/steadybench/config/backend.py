@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from steadybench.config.schema import Group, option
 from steadybench.config.tasks import task_name
 from steadybench.config.values import at_least, index_list, one_of
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 # Loader arguments that have a key of their own, which the rules and the labels rely on.
 _OWN_KEYS = {

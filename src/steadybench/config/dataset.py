@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from steadybench.config.schema import Section, option
-from steadybench.errors import Unsupported
+from steadybench.core.errors import Unsupported
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -8,8 +8,8 @@ from steadybench.config.dataset import DatasetConfig
 from steadybench.config.scenario import ScenarioConfig, refuse_random_weights
 from steadybench.config.schema import not_applicable, option
 from steadybench.config.values import at_least, one_of
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -74,7 +74,7 @@ def score_names(task: str, is_regression: bool | None, metrics: list[str] | None
 class EvaluationConfig(ScenarioConfig):
     """Scores the model on labelled data; see [quality](quality.md)."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.scenarios.evaluation.Evaluation"
+    implementation: ClassVar[str] = "steadybench.scenarios.evaluation.Evaluation"
 
     _target_: str = "steadybench.config.evaluation.EvaluationConfig"
     name: str = "evaluation"

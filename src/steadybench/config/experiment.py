@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from steadybench import redact
 from steadybench.config import evaluation, llama, onnx, starcoder2, torchrun  # noqa: F401  (each registers its choices)
 from steadybench.config.backend import BackendConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
@@ -20,8 +19,10 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
 from steadybench.config.schema import Group, Section, default_of, option
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core import redact
+from steadybench.core.errors import Unsupported
+from steadybench.core.files import slug
+from steadybench.core.result import Notice
 
 GROUPS: dict[str, type[Group]] = {
     "backend": BackendConfig,
@@ -34,7 +35,6 @@ GROUPS: dict[str, type[Group]] = {
 _NOT_IDENTITY = re.compile(
     r"backend\.model|quantization\.target_dtype|launcher\.(timeout|local_addr|rdzv_(endpoint|id|timeout|configs\..*))"
 )
-_SLUG_LENGTH = 64
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -165,8 +165,3 @@ def _folder_name(text: str) -> str:
     """The user's own spelling, where a file system takes it."""
     fits = text.isprintable() and len(text.encode()) <= 255 and text != ".."
     return text if fits else f"{slug(text)}-{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}"
-
-
-def slug(text: str) -> str:
-    """Text as a short folder name that is safe on any file system and in any shell."""
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:_SLUG_LENGTH].strip("-._") or "point"

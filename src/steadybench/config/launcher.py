@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.schema import Group, not_applicable, option
 from steadybench.config.values import byte_count, index_list, one_of, positive
-from steadybench.errors import Unsupported, suggest
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported, suggest
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -8,15 +8,15 @@ from steadybench.config import rope
 from steadybench.config.architecture import ArchitectureConfig, flag, size, token
 from steadybench.config.schema import option
 from steadybench.config.values import positive
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 
 @dataclass(kw_only=True)
 class LlamaConfig(ArchitectureConfig):
     """A Llama built from its shape, with nothing to download. The defaults are the 7B model's."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.models.architectures.Llama"
+    implementation: ClassVar[str] = "steadybench.hf.models.architectures.Llama"
 
     _target_: str = "steadybench.config.llama.LlamaConfig"
     name: str = "llama"

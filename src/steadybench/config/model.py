@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from steadybench.config.schema import Group, option
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -57,7 +57,7 @@ class ModelConfig(Group):
 class PretrainedConfig(ModelConfig):
     """A checkpoint from the Hugging Face Hub or from a folder."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.models.pretrained.Pretrained"
+    implementation: ClassVar[str] = "steadybench.hf.models.pretrained.Pretrained"
 
     _target_: str = "steadybench.config.model.PretrainedConfig"
     name: str = "pretrained"

@@ -11,8 +11,8 @@ from steadybench.config.backend import BackendConfig
 from steadybench.config.model import PretrainedConfig
 from steadybench.config.onnx_quantization import OnnxQuantization, OnnxStatic
 from steadybench.config.schema import not_applicable, option
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -44,13 +44,13 @@ def _level(value: int) -> int:
 class WithGraph(PretrainedConfig):
     """A checkpoint whose config and tokenizer go with a ready file."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.backends.onnx.ready.WithGraph"
+    implementation: ClassVar[str] = "steadybench.engines.onnxruntime.ready.WithGraph"
 
 
 class GraphAlone(PretrainedConfig):
     """A ready file with no config near it. It alone says what its inputs are."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.backends.onnx.ready.GraphAlone"
+    implementation: ClassVar[str] = "steadybench.engines.onnxruntime.ready.GraphAlone"
 
 
 def _model_and_file(name: str) -> tuple[str, str]:
@@ -71,7 +71,7 @@ def _model_and_file(name: str) -> tuple[str, str]:
 class OnnxRuntimeConfig(BackendConfig):
     """Exports a transformers model to ONNX in float32, or takes a ready file, and runs it in ONNX Runtime."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.backends.onnx.backend.OnnxBackend"
+    implementation: ClassVar[str] = "steadybench.engines.onnxruntime.engine.OnnxRuntimeEngine"
     reads_onnx: ClassVar[bool] = True
 
     _target_: str = "steadybench.config.onnx.OnnxRuntimeConfig"

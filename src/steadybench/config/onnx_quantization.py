@@ -8,8 +8,8 @@ from steadybench.config.dataset import DataKeys, DatasetConfig
 from steadybench.config.quantization import QuantizationConfig
 from steadybench.config.schema import Section, not_applicable, option
 from steadybench.config.values import at_least, one_of
-from steadybench.errors import Unsupported, suggest
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported, suggest
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

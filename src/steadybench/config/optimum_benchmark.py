@@ -10,8 +10,8 @@ from typing import Any
 
 from steadybench.config.schema import not_applicable
 from steadybench.config.values import coerce
-from steadybench.errors import ConfigError
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError
+from steadybench.core.result import Notice
 
 SCHEMA = "benchmark"  # what its files list under `defaults`
 # A root key that says that a config is in its style. Values that are refused here have a meaning only there.

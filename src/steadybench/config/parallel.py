@@ -8,8 +8,8 @@ from steadybench.config.backend import BackendConfig
 from steadybench.config.quantization import NoQuantization
 from steadybench.config.schema import not_applicable, option
 from steadybench.config.values import dtype, one_of
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from steadybench.errors import Unsupported
+from steadybench.core.errors import Unsupported
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 

@@ -10,8 +10,8 @@ from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import resolve_map
 from steadybench.config.schema import not_applicable, option
 from steadybench.config.values import at_least, coerce, dtype, one_of
-from steadybench.errors import ConfigError, Unsupported, suggest
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError, Unsupported, suggest
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -51,7 +51,7 @@ def _compile_arguments(given: dict[str, Any]) -> dict[str, Any]:
 class PyTorchConfig(ParallelOptions):
     """Runs a transformers model in PyTorch."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.backends.pytorch.backend.PyTorchBackend"
+    implementation: ClassVar[str] = "steadybench.engines.pytorch.engine.PyTorchEngine"
     distribution: ClassVar[str] = "torch"
 
     _target_: str = "steadybench.config.pytorch.PyTorchConfig"

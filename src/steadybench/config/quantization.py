@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from steadybench.config.schema import Group, not_applicable, option
 from steadybench.config.values import at_least, dtype, one_of
-from steadybench.errors import Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from steadybench.config.quantization import BnbConfig, NoQuantization
-from steadybench.errors import ConfigError, Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError, Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -3,7 +3,7 @@
 from typing import Any
 
 from steadybench.config.values import at_least, coerce, one_of, positive
-from steadybench.errors import suggest
+from steadybench.core.errors import suggest
 
 _ORIGINAL = "original_max_position_embeddings"
 # For each type, the keys that it needs and those that it may have.

@@ -12,8 +12,8 @@ from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.onnx_quantization import Calibration, OnnxQuantization
 from steadybench.config.schema import Section, default_of, not_applicable, option
 from steadybench.config.values import at_least, one_of
-from steadybench.errors import ConfigError
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError
+from steadybench.core.result import Notice
 
 TEXT, IMAGES = "text-classification", "image-classification"
 TASKS = (TEXT, "token-classification", "question-answering", IMAGES)

@@ -9,8 +9,8 @@ from steadybench.config.dataset import local_path
 from steadybench.config.schema import Group, not_applicable, option
 from steadybench.config.shapes import InputShapes
 from steadybench.config.values import at_least, coerce, one_of
-from steadybench.errors import ConfigError, Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError, Unsupported
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -57,7 +57,7 @@ class ScenarioConfig(Group):
 class InferenceConfig(ScenarioConfig):
     """Times forward or generate calls on random inputs, and measures their memory."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.scenarios.inference.Inference"
+    implementation: ClassVar[str] = "steadybench.scenarios.inference.Inference"
 
     _target_: str = "steadybench.config.scenario.InferenceConfig"
     name: str = "inference"

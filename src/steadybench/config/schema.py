@@ -8,8 +8,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from steadybench.config.values import coerce
-from steadybench.errors import ConfigError, Unsupported, suggest
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError, Unsupported, suggest
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from steadybench.config.architecture import ArchitectureConfig, flag, size, token
 from steadybench.config.schema import not_applicable, option
 from steadybench.config.values import positive
-from steadybench.errors import ConfigError, Unsupported
-from steadybench.result import Notice
+from steadybench.core.errors import ConfigError, Unsupported
+from steadybench.core.result import Notice
 
 _OTHER_NAMES = {
     "n_embed": "hidden_size",
@@ -38,7 +38,7 @@ def _dropout(where: str) -> Any:
 class Starcoder2Config(ArchitectureConfig):
     """A Starcoder2 built from its shape, with nothing to download."""
 
-    implementation: ClassVar[str] = "steadybench.runtime.models.architectures.Starcoder2"
+    implementation: ClassVar[str] = "steadybench.hf.models.architectures.Starcoder2"
 
     _target_: str = "steadybench.config.starcoder2.Starcoder2Config"
     name: str = "starcoder2"

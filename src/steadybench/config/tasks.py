@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from steadybench.errors import suggest
+from steadybench.core.errors import suggest
 
 
 @dataclass(frozen=True)

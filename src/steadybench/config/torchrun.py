@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.schema import not_applicable, option
 from steadybench.config.values import at_least, one_of
-from steadybench.errors import Unsupported, suggest
-from steadybench.result import Notice
+from steadybench.core.errors import Unsupported, suggest
+from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment

@@ -21,8 +21,8 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from steadybench.config.torchrun import TorchrunConfig
-from steadybench.errors import PointFailure
-from steadybench.session import Session
+from steadybench.core.errors import PointFailure
+from steadybench.measure.session import Session
 
 _CHUNK = 2**22  # the store refuses a value over 8 MiB
 _LEAVE_SECONDS = 5

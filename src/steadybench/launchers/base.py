@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
-from steadybench.session import Progress
+from steadybench.measure.session import Progress
 
 Report = Callable[[Progress], None]
 
@@ -19,7 +19,7 @@ class Worker(ABC):
 
     @abstractmethod
     def ask(self, job: str, **arguments: Any) -> list[Any]:
-        """Run a job (see steadybench.worker) and return each rank's answer. Raises PointFailure."""
+        """Run a job (see steadybench.launchers.worker) and return each rank's answer. Raises PointFailure."""
 
     @abstractmethod
     def close(self, gently: bool) -> None:

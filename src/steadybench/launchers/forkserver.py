@@ -17,15 +17,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn, Self
 
-from steadybench.channel import Channel
 from steadybench.launchers import keeper
+from steadybench.launchers.channel import Channel
 from steadybench.launchers.interpreter import Interpreter
+from steadybench.launchers.worker import importing
 from steadybench.system import environment
-from steadybench.worker import importing
 
 _IMPORTS = (
-    "steadybench.runtime.scenarios.inference",
-    "steadybench.runtime.backends.pytorch.backend",
+    "steadybench.scenarios.inference",
+    "steadybench.engines.pytorch.engine",
     "transformers.modeling_utils",
     "transformers.modeling_layers",
     "transformers.generation.utils",

@@ -10,14 +10,14 @@ from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from steadybench import worker
 from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
-from steadybench.errors import PointFailure
+from steadybench.core.errors import PointFailure
+from steadybench.launchers import worker
 from steadybench.launchers.base import Launcher, Report, Worker
 from steadybench.launchers.interpreter import device_variables
 from steadybench.launchers.log import Log
-from steadybench.session import Session
+from steadybench.measure.session import Session
 
 
 class InlineWorker(Worker):

@@ -13,7 +13,7 @@ from typing import Self
 from steadybench.config.backend import BackendConfig
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
-from steadybench.errors import PointFailure
+from steadybench.core.errors import PointFailure
 from steadybench.system import cpu, gpus
 
 BOOT = Path(__file__).with_name("boot.py")

@@ -7,9 +7,9 @@ from typing import ClassVar
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.schema import not_applicable
-from steadybench.errors import PointFailure
+from steadybench.core.errors import PointFailure
+from steadybench.core.result import Notice
 from steadybench.launchers.interpreter import devices_of
-from steadybench.result import Notice
 from steadybench.system import gpus
 
 

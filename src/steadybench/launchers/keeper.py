@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from steadybench import worker
-from steadybench.channel import Channel
+from steadybench.launchers import worker
+from steadybench.launchers.channel import Channel
 from steadybench.system import processes, shared_memory
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36

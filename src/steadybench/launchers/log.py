@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from steadybench import redact
+from steadybench.core import redact
 
 
 class Log(io.TextIOBase):

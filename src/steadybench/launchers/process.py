@@ -11,7 +11,7 @@ from steadybench.launchers.base import Launcher, Report
 from steadybench.launchers.forkserver import ForkServer, ServerGone
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.launchers.process_worker import ProcessWorker
-from steadybench.session import Progress
+from steadybench.measure.session import Progress
 
 _MOST_SERVERS = 3  # each holds the imported libraries, a few hundred MiB
 

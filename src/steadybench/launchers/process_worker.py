@@ -10,16 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steadybench.channel import Channel
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
-from steadybench.errors import PointFailure, timed_out
+from steadybench.core.errors import PointFailure, timed_out
 from steadybench.launchers.base import Report, Worker
+from steadybench.launchers.channel import Channel
 from steadybench.launchers.forkserver import ForkServer
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.launchers.isolation import Isolation
 from steadybench.launchers.log import Log
-from steadybench.session import Progress
+from steadybench.measure.session import Progress
 from steadybench.system import cgroup
 
 _TIDY_SECONDS = 10
@@ -117,7 +117,7 @@ class ProcessWorker(Worker):
         try:
             with self._start_aside() as other:
                 self.aside_pid, other.log.prefix = other.pid, "[aside] "
-                reply = other.ask("steadybench.worker.aside", **errand)[0]
+                reply = other.ask("steadybench.launchers.worker.aside", **errand)[0]
         except PointFailure as failure:
             reply = {"failure": str(failure), "status": failure.status}
         self.aside_pid = None

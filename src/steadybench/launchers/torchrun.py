@@ -10,17 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from steadybench import redact
 from steadybench.config.experiment import Experiment
 from steadybench.config.torchrun import TorchrunConfig
-from steadybench.errors import PointFailure
+from steadybench.core import redact
+from steadybench.core.errors import PointFailure
 from steadybench.launchers.base import Launcher, Report, Worker
 from steadybench.launchers.process import ProcessLauncher
 from steadybench.launchers.process_worker import ProcessWorker
-from steadybench.session import Progress, Session
+from steadybench.measure.session import Progress, Session
 
 _AGENT = "steadybench.launchers.agent"
-_LOCAL_JOBS = ("steadybench.worker.surroundings",)  # each node asks these on its own, when it needs to
+_LOCAL_JOBS = ("steadybench.launchers.worker.surroundings",)  # each node asks these on its own, when it needs to
 _LOST_PEER = re.compile(r"(reset|closed) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError", re.I)
 _CAUSE_SECONDS = 3  # how long a rank that has only lost a peer waits for the peer's own story
 _ANNOUNCE_SECONDS = 8

@@ -6,7 +6,7 @@ import re
 import time
 from typing import Any
 
-from steadybench.result import CpuUse
+from steadybench.core.result import CpuUse
 from steadybench.system import cgroup
 
 

@@ -7,8 +7,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from steadybench.core.version import __version__
 from steadybench.system import cgroup, cpu, gpus
-from steadybench.version import __version__
 
 _LIBRARIES = (
     *("torch", "transformers", "accelerate", "bitsandbytes", "peft", "numpy", "deepspeed", "torchao", "triton"),

@@ -1,0 +1,60 @@
+"""Finds the stored results that measure the same point."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from steadybench.core.errors import ConfigError, suggest
+from steadybench.core.result import Result
+
+# Equal settings pair first. Those left may differ in how long they were measured, and then in where they ran.
+_EFFORT = (
+    *(f"scenario.{key}" for key in ("trials", "iterations", "duration", "warmup_runs", "latency", "memory")),
+    "launcher.start_method",
+    "launcher.share_device",
+)
+_PLACE = ("launcher.python", "launcher.env", "backend.version")
+
+
+def _under(key: str, prefixes: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def _grouped(results: Sequence[Result], without: Sequence[str]) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        settings = {key: value for key, value in result.settings.items() if not _under(key, without)}
+        groups[json.dumps(settings, sort_keys=True)].append(result)
+    return groups
+
+
+def newest(results: Sequence[Result]) -> list[Result]:
+    return [max(group, key=lambda result: result.created_at) for group in _grouped(results, ()).values()]
+
+
+def pair_up(
+    old: list[Result], new: list[Result], ignored: Sequence[str]
+) -> tuple[list[tuple[Result, Result]], list[Result], list[Result]]:
+    """The pairs, then the results of each side that have no partner, or more than one."""
+    keys = dict.fromkeys(key for result in (*old, *new) for key in result.settings)
+    for prefix in ignored:
+        if not any(_under(key, [prefix]) for key in keys):
+            raise ConfigError(f"--ignore {prefix} is set in none of the results. {suggest(prefix, keys, 'keys')}")
+    paired = []
+    for without in ((), _EFFORT, (*_EFFORT, *ignored), (*_EFFORT, *ignored, *_PLACE)):
+        before, after = _grouped(old, without), _grouped(new, without)
+        for key in [key for key, group in before.items() if len(group) == len(after.get(key, ())) == 1]:
+            paired.append((before.pop(key)[0], after.pop(key)[0]))
+        old, new = ([result for group in groups.values() for result in group] for groups in (before, after))
+    return paired, old, new
+
+
+def labels(results: Sequence[Result]) -> Callable[[Result], str]:
+    """Names a point by the settings that tell it from the others."""
+    keys = dict.fromkeys(key for result in results for key in result.settings)
+    varying = [key for key in keys if any(r.settings.get(key) != results[0].settings.get(key) for r in results)]
+
+    def label(result: Result) -> str:
+        return " ".join(f"{key}={result.settings.get(key, 'default')}" for key in varying) or result.point
+
+    return label

@@ -1,0 +1,1 @@
+"""Judging a candidate against a baseline, from pairs or from stored results."""

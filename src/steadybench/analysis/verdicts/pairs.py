@@ -1,0 +1,67 @@
+"""A pair is one fresh worker for each side. This is its raw record, and the figures that are read from it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, NotRequired, TypedDict
+
+from steadybench.analysis.metrics import compute, definition
+from steadybench.core import store
+from steadybench.core.errors import StoreError
+from steadybench.core.files import write_atomically
+from steadybench.core.result import Metric, Rank, Trial
+
+SCHEMA_VERSION = 1
+
+
+class Side(TypedDict):
+    settings: dict[str, Any]
+    start_method: str
+    ranks: list[Rank]  # their `calls` are those of all the turns, in order
+    output: NotRequired[dict[str, Any]]
+
+
+class Pair(TypedDict):
+    schema_version: int
+    started_at: str
+    seconds: float
+    mode: str  # `turns`, `paused` (turns, with the idle worker stopped) or `alternating` (whole processes)
+    burst: int  # calls in a turn
+    started_first: str
+    first_in_turn: list[str]
+    sides: dict[str, Side]
+
+
+def save(folder: Path, number: int, pair: Pair) -> None:
+    path, data = folder / f"pair-{number:04d}.json", store.encode(pair)
+    with store.writing(path, rescue=data):
+        write_atomically(path, data)
+
+
+def read(folder: Path) -> list[Pair]:
+    pairs: list[Pair] = [json.loads(path.read_bytes()) for path in sorted(folder.glob("pair-*.json"))]
+    if any(pair["schema_version"] > SCHEMA_VERSION for pair in pairs):
+        raise StoreError(f"{folder} holds pairs in a newer format than this release reads. Upgrade steadybench.")
+    return pairs
+
+
+def metrics_of(side: Side) -> dict[str, Metric]:
+    return compute([Trial(status="ok", error=None, started_at="", seconds=0, start_method="", ranks=side["ranks"])])
+
+
+def _by_call(name: str, ranks: list[Rank]) -> Iterator[Sequence[float]]:
+    for index in range(len(ranks[0]["calls"])):
+        alone = [rank.copy() for rank in ranks]
+        for rank in alone:
+            rank["calls"] = rank["calls"][index : index + 1]
+        yield definition(name).samples(alone)
+
+
+def turn_values(name: str, pair: Pair, side: str) -> list[float]:
+    """For each turn, its fastest call. A metric that a process has only once gives one value."""
+    metric, ranks, burst = definition(name), pair["sides"][side]["ranks"], pair["burst"]
+    if metric.method is None:
+        return [median(metric.samples(ranks))]
+    calls, best = [median(samples) for samples in _by_call(name, ranks)], max if metric.higher_is_better else min
+    return [best(calls[start : start + burst]) for start in range(0, len(calls), burst)]

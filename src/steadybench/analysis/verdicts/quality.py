@@ -1,0 +1,100 @@
+"""Judges scores. Both sides met the same examples, so a loss is judged on the paired interval over those."""
+
+import math
+from collections.abc import Iterator
+
+from steadybench.analysis.metrics import definition
+from steadybench.analysis.quality_difference import paired
+from steadybench.analysis.verdicts import rule
+from steadybench.analysis.verdicts.criteria import DISTANCES, Criteria, is_score, why_unmeasured
+from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, Comparison, Verdict
+from steadybench.core.result import Result
+
+
+def _present(sides: dict[str, Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in sides.values() for name in result.metrics if is_score(name)))
+
+
+def losses(criteria: Criteria, sides: dict[str, Result]) -> list[str]:
+    """The scores whose loss is judged at this point."""
+    if criteria.named:
+        return [name for name in criteria.named if name in _present(sides)]
+    return [name for name in _present(sides) if name not in (*DISTANCES, *criteria.bounds)]
+
+
+def _start(point: str, name: str, threshold: float, sides: dict[str, Result]) -> Comparison:
+    found = Comparison(point=point, metric=name, threshold=threshold, unit=definition(name).unit)
+    found.baseline, found.candidate = sides[BASELINE].value(name), sides[CANDIDATE].value(name)
+    found.count = sides[CANDIDATE].metrics.get(name, {}).get("count", 0)
+    return found
+
+
+def _bound(found: Comparison, bound: float, sides: dict[str, Result]) -> Comparison:
+    found.bound, sign = bound, 1 if definition(found.metric).higher_is_better else -1
+    if found.candidate is None:
+        found.reason = why_unmeasured(found.metric, {CANDIDATE: sides[CANDIDATE].metrics})
+        found.verdict = "regression" if found.metric in sides[CANDIDATE].metrics else "inconclusive"
+    elif sign * found.candidate >= sign * bound or math.isclose(found.candidate, bound):
+        found.verdict = "pass"
+    else:
+        found.verdict = "regression"
+        if found.baseline is not None and sign * found.baseline < sign * bound:
+            found.reason = f"The baseline misses the {'floor' if sign > 0 else 'ceiling'} too."
+    return found
+
+
+def _loss(found: Comparison, criteria: Criteria, sides: dict[str, Result], shares: int) -> Comparison:
+    name, (old, new) = found.metric, sides.values()
+    if found.baseline is None or found.candidate is None:
+        found.reason = why_unmeasured(name, {side: result.metrics for side, result in sides.items()})
+        if found.baseline is not None and name in new.metrics:  # it tried, and gave no score: NaN outputs, say
+            found.verdict = "regression"
+        return found
+    size, sign = abs(found.baseline), -1 if definition(name).higher_is_better else 1
+    found.allowed = allowed = criteria.points.get(name, found.threshold * size)
+    try:
+        # As for times, each end of the interval guards against its own mistake.
+        alarm, passing = (paired(old, new, name, 1 - 2 * r) for r in (rule.FALSE_ALARM / shares, rule.FALSE_PASS))
+    except ValueError as error:
+        found.reason = str(error)
+        return found
+    low, high = min(sign * alarm.low, sign * alarm.high), max(sign * passing.low, sign * passing.high)
+    harm = sign * alarm.change
+    found.verdict = rule.Estimate(harm, low, high).verdict(allowed) if allowed or high > 0 else "pass"
+    if size:
+        found.threshold = allowed / size if name in criteria.points else found.threshold
+        found.change, found.interval = alarm.change / size, sorted([sign * low / size, sign * high / size])
+    elif found.verdict != "pass":
+        found.reason = "The baseline is 0, so a share of it allows nothing. Give a --floor or a --ceiling instead."
+    if found.verdict == "inconclusive" and not found.reason:
+        found.reason = (
+            f"{found.count:,} examples cannot tell the change from the threshold. {_advice(found, harm, low, high)}"
+        )
+    return found
+
+
+def _advice(found: Comparison, harm: float, low: float, high: float) -> str:
+    """An interval narrows with the root of the number of examples."""
+    allowed = found.allowed or 0
+    reach, room = (high - harm, allowed - harm) if harm <= allowed else (harm - low, harm)
+    if not 0 < reach < 30 * room:
+        return "Raise the threshold, or judge the score itself with --floor or --ceiling."
+    return f"About {float(f'{found.count * (reach / room) ** 2:.2g}'):,.0f} would; or raise the threshold."
+
+
+def _comparisons(point: str, sides: dict[str, Result], criteria: Criteria, shares: int) -> Iterator[Comparison]:
+    for name in losses(criteria, sides):
+        yield _loss(_start(point, name, criteria.threshold_of(name), sides), criteria, sides, shares)
+    for name, bound in criteria.bounds.items():
+        if name in _present(sides):
+            yield _bound(_start(point, name, 0, sides), bound, sides)
+
+
+def judge(verdict: Verdict, point: str, sides: dict[str, Result], criteria: Criteria, shares: int) -> None:
+    """`shares` is the number of comparisons that share the command's rate of false alarms."""
+    verdict.comparisons += _comparisons(point, sides, criteria, shares)
+    for name in DISTANCES:
+        if name in _present(sides) and not criteria.named and name not in criteria.bounds:
+            verdict.remarks_on(point)(
+                "not_applicable", f"{name} is judged only on request: add --ceiling {name}=VALUE."
+            )

@@ -1,0 +1,137 @@
+"""What `gate` and `compare` conclude. It is plain data, and `--json` writes it as it is."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from steadybench.analysis.metrics import definition
+from steadybench.analysis.verdicts.criteria import Criteria, is_score, what_gives
+from steadybench.analysis.verdicts.rule import Estimate
+from steadybench.core.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_INTERRUPTED, EXIT_OK, EXIT_REFUSED
+
+SCHEMA_VERSION = 1
+BASELINE, CANDIDATE = SIDES = ("baseline", "candidate")
+# Resident memory moves by this much between equal processes, which for a tiny model is many times its own use.
+_NOISE_BYTES = {"memory.working": 2**20, "memory.peak": 8 * 2**20}
+_PAGE = 4096
+
+
+@dataclass(kw_only=True)
+class Comparison:
+    point: str
+    metric: str
+    change: float | None = None  # candidate ÷ baseline − 1
+    interval: list[float] | None = None
+    verdict: str = "inconclusive"
+    threshold: float
+    unit: str = ""
+    baseline: float | None = None
+    candidate: float | None = None
+    count: int = 0  # pairs, the trials of the side with fewer, or a score's examples
+    reason: str | None = None
+    more_seconds: float | None = None  # what an inconclusive gate would still need
+    allowed: float | None = None  # of a score: the threshold in the score's own unit
+    bound: float | None = None  # a floor or a ceiling; such a comparison has no change and no threshold
+
+
+class Scale:
+    """Between a metric's values and harm. Times are compared as log-ratios, and bytes, which can be 0, as they are."""
+
+    def __init__(self, name: str, threshold: float, baseline: float) -> None:
+        metric = definition(name)
+        self.is_memory = metric.unit == "B"
+        self._sign = -1 if metric.higher_is_better else 1
+        self._base = baseline or _PAGE
+        self._threshold = threshold
+        self._noise = _NOISE_BYTES.get(name, 0)
+        self.limit = max(threshold * baseline, self._noise) if self.is_memory else self.of(1 + self._sign * threshold)
+
+    def of(self, value: float) -> float:
+        return value if self.is_memory else self._sign * math.log(value)
+
+    def change(self, harm: float) -> float:
+        return max(-1, harm / self._base) if self.is_memory else math.expm1(min(700, self._sign * harm))
+
+    def conclude(self, comparison: Comparison, estimate: Estimate) -> None:
+        comparison.change = self.change(estimate.harm)
+        comparison.verdict = estimate.verdict(self.limit)
+        if math.isfinite(estimate.high):
+            comparison.interval = sorted([self.change(estimate.low), self.change(estimate.high)])
+        if self.is_memory and comparison.verdict == "pass" and comparison.change > self._threshold:
+            comparison.reason = f"A difference under {self._noise // 2**20} MiB is within the noise of this figure."
+
+
+@dataclass
+class Failure:
+    point: str
+    side: str
+    status: str  # a point's status, or `missing`
+    message: str
+
+
+@dataclass
+class Difference:
+    point: str
+    key: str
+    baseline: Any
+    candidate: Any
+
+
+@dataclass
+class Remark:
+    point: str
+    code: str
+    message: str
+
+
+@dataclass
+class Verdict:
+    baseline: str  # its overrides, or its folder
+    candidate: str
+    comparisons: list[Comparison] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    warnings: list[Remark] = field(default_factory=list)
+    points: list[dict[str, Any]] = field(default_factory=list)  # where each point's data lies
+    interrupted: bool = False
+    refused: bool = False  # by both workers of a gate, so that nothing was measured
+
+    @property
+    def verdict(self) -> str:
+        found = {comparison.verdict for comparison in self.comparisons}
+        if "regression" in found or any(failure.side == CANDIDATE for failure in self.failures):
+            return "regression"
+        return "inconclusive" if not found or "inconclusive" in found or self.failures or self.interrupted else "pass"
+
+    @property
+    def exit_code(self) -> int:
+        if self.interrupted:
+            return EXIT_INTERRUPTED
+        if self.refused:
+            return EXIT_REFUSED
+        if self.failures or self.verdict == "regression":
+            return EXIT_FAILED
+        return EXIT_OK if self.verdict == "pass" else EXIT_INCONCLUSIVE
+
+    def remarks_on(self, point: str) -> Callable[[str, str], None]:
+        def remark(code: str, message: str) -> None:
+            if (new := Remark(point, code, message)) not in self.warnings:
+                self.warnings.append(new)
+
+        return remark
+
+    def account_for(self, criteria: Criteria) -> None:
+        """A metric that was asked for by name, and that no point has, must not pass in silence."""
+        judged = {comparison.metric for comparison in self.comparisons}
+        for name in dict.fromkeys([*criteria.named, *criteria.bounds]):
+            if name not in judged and not (self.failures or self.interrupted):
+                method = definition(name).method
+                needs = f"scenario.method={method}" if method else "scenario=inference"
+                reason = f"No point has it, because it needs {what_gives(name) if is_score(name) else needs}."
+                found = Comparison(point="", metric=name, threshold=criteria.named.get(name, 0), reason=reason)
+                found.bound = None if name in criteria.named else criteria.bounds[name]
+                self.comparisons.append(found)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": SCHEMA_VERSION, "verdict": self.verdict, "exit_code": self.exit_code, **asdict(self)}

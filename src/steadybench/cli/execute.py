@@ -1,0 +1,102 @@
+"""Runs a grid and reports on it: the one way through, for the command and for the Python API."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from steadybench.analysis.rows import Row
+from steadybench.compose.cluster import ClusterRunner, launcher_kind
+from steadybench.compose.grid import Grid
+from steadybench.config.launcher import InlineConfig
+from steadybench.core import redact, store
+from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
+from steadybench.core.files import write_atomically
+from steadybench.launchers.base import Launchers
+from steadybench.studies.points import plan
+from steadybench.studies.sweep import Runner
+from steadybench.views import document, point, sweep, units
+from steadybench.views.document import Document, Line
+from steadybench.views.progress import PlainProgress, progress_on
+
+
+class Execution:
+    """Building one checks every point, and raises ConfigError before anything has run."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._on_cluster = launcher_kind(grid) is not None
+        self.plan = plan(grid)
+        self._first = next(iter(self.plan))
+        self.results: list[Path] = []
+        self.exit_code = EXIT_OK
+
+    def run(self) -> None:
+        """Whatever ends it, the points that have finished are in `results` and are reported."""
+        inline = isinstance(self._first.experiment.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
+        observer = PlainProgress(sys.stderr) if inline else progress_on(sys.stderr)
+        launchers = Launchers(many=self.plan.trials > 1)
+        runner: Runner | ClusterRunner = (
+            ClusterRunner(self._grid, self.plan, observer)
+            if self._on_cluster
+            else Runner(self.plan, observer, launchers)
+        )
+        try:
+            with observer, launchers:
+                for note in self._grid.notes:
+                    observer.tell(note)
+                if self.plan.repeats:
+                    observer.tell(
+                        f"note: left out {units.counted(self.plan.repeats, 'point')} equal to an earlier one."
+                    )
+                runner.run()
+        finally:
+            self.results = runner.results
+            if self.results:
+                self._report()
+            if self.results and len(self.plan) > 1:
+                self._write_page()
+
+    def _write_page(self) -> None:
+        """The results hold all that the page does, so no failure here is worth an error."""
+        experiment = self._first.experiment
+        path = experiment.folder / "report.html"
+        try:
+            from steadybench.views.html.page import Report
+
+            write_atomically(path, Report(self.results).html(in_order=True))  # numbered as in the table
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            retry = shlex.join(["bench", "report", *map(str, self.plan.folders)])
+            message = f"{path} was not written: {cause}. The results are intact. To try again: {retry}"
+            document.show([Line(redact.scrub(message), "yellow", "warning")], sys.stderr)
+        else:
+            if experiment.print_report:
+                document.show([Line(f"Report: {path}", "dim")], sys.stdout)
+
+    def _report(self) -> None:
+        experiment = self._first.experiment
+        report: Document
+        if len(self.plan) == 1:
+            result = store.read(self.results[0])
+            report, statuses = point.describe(result), {result.status}
+        else:
+            rows = [Row.of(store.read(path)) for path in self.results]
+            where = Line(f"Results: {', '.join(map(str, self.plan.folders))}", "dim")
+            report, statuses = [*sweep.describe(rows), where], {row.status for row in rows}
+        self.exit_code = EXIT_OK if statuses == {"ok"} else EXIT_REFUSED if statuses == {"unsupported"} else EXIT_FAILED
+        if experiment.log_report:
+            store.log_report(experiment.folder, shlex.join(self._grid.command), document.plain(report))
+        if len(self.plan) == 1 and self.exit_code:
+            document.show(report, sys.stderr)
+        elif experiment.print_report:
+            document.show(report, sys.stdout)
+        else:
+            document.show([line for line in report if isinstance(line, Line) and "red" in line.style], sys.stderr)
+
+    def how_to_resume(self) -> str:
+        command = [word for word in self._grid.command if not word.startswith("resume=")]
+        if not any(word.startswith("output_dir=") for word in command) and len(self.plan.folders) == 1:
+            command.append(f"output_dir={self._first.experiment.folder}")
+        secret = f" Put your secret back for {redact.MASK}." if redact.MASK in " ".join(command) else ""
+        done = f"{len(self.results)} of {units.counted(len(self.plan), 'point')} finished, and nothing stored is lost."
+        return f"{done}{secret} To go on:\n  {shlex.join([*command, 'resume=true'])}"

@@ -1,0 +1,1 @@
+"""What every layer stands on: errors, the result, the metrics, statistics, files and the store."""

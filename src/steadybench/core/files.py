@@ -1,0 +1,67 @@
+"""Writing a file whole or not at all, and locking between processes."""
+
+import errno
+import fcntl
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_SLUG_LENGTH = 64
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(data)
+    os.fsync(descriptor)
+
+
+def _stage(path: Path, data: bytes) -> None:
+    """Where the system allows, the file has no name until it is complete, so even SIGKILL leaves no torn file."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+        try:
+            _write(descriptor, data)
+            os.link(f"/proc/self/fd/{descriptor}", path.name, dst_dir_fd=folder, follow_symlinks=True)
+        finally:
+            os.close(descriptor)
+    except (AttributeError, OSError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        with path.open("wb") as file:
+            _write(file.fileno(), data)
+    finally:
+        os.close(folder)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        _stage(staged, data)
+        os.replace(staged, path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """An exclusive lock. The kernel releases it however its holder ends."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            # Some cluster file systems have no locks. Writes are still atomic there.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield
+
+
+def slug(text: str) -> str:
+    """Text as a short folder name that is safe on any file system and in any shell."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:_SLUG_LENGTH].strip("-._") or "point"

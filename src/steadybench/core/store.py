@@ -1,0 +1,229 @@
+"""Results on disk.
+
+OUTPUT_DIR/POINT/result.json               the newest result
+                 result.TIME.ID.json       results that it replaced
+                 unfinished.RUN.json       trials of a point that still has some to go
+                 trace.TIME.ID.json        the profile of a result that names it
+                 worker.log
+"""
+
+import errno
+import json
+import os
+import platform
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from steadybench.core import redact
+from steadybench.core.errors import ConfigError, StoreError
+from steadybench.core.files import locked, slug, write_atomically
+from steadybench.core.result import Result, Trial
+
+RESULT = "result.json"
+
+# What readers rely on. A map's keys may be absent unless they end in "!"; the key "*" stands for every key.
+_NUMBER, _NONE = (int, float), type(None)
+_SUMMARY = dict.fromkeys(("count", "mean", "stdev", "min", "max", "p10", "p90", "p95", "p99"), _NUMBER)
+_METRIC = {"unit!": str, "value!": (*_NUMBER, _NONE), "interval": [_NUMBER], "trial_values": [_NUMBER], **_SUMMARY}
+_RANK = {"calls": [{"latency!": _NUMBER, "token_times": [_NUMBER]}], "warmup": [_NUMBER]}
+_SHAPE = {
+    "point": str,
+    "created_at": str,
+    "command": [str],
+    "settings": dict,
+    "environment": dict,
+    "config": {"backend": dict, "model!": {"name!": str}, "quantization": dict, "scenario": dict, "launcher": dict},
+    "warnings": [{"code!": str, "message!": str}],
+    "metrics": {"*": _METRIC},
+    "trials": [{"status!": str, "ranks!": [_RANK]}],
+}
+
+
+def encode(data: Any) -> bytes:
+    """Strict JSON that holds no secret. An infinity, which a model's config may hold, is written as text."""
+    strict = json.loads(json.dumps(redact.scrubbed(data)), parse_constant=str)
+    return json.dumps(strict, indent=1).encode() + b"\n"
+
+
+def unused_name(stem: str, when: float) -> str:
+    return f"{stem}.{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(when))}.{uuid.uuid4().hex[:6]}"
+
+
+def _fault(data: Any, shape: Any) -> str | None:
+    """The keys that lead to the first part that does not have its shape."""
+    if isinstance(shape, type | tuple):
+        return None if isinstance(data, shape) else ""
+    if not isinstance(data, type(shape)):
+        return ""
+    if isinstance(shape, list):
+        return next((fault for item in data if (fault := _fault(item, shape[0])) is not None), None)
+    for key, inner in shape.items():
+        for name in data if key == "*" else [key.removesuffix("!")]:
+            fault = _fault(data[name], inner) if name in data else "" if key.endswith("!") else None
+            if fault is not None:
+                return f".{name}{fault}"
+    return None
+
+
+def _not_strict(word: str) -> NoReturn:
+    raise ValueError(word)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Around reading a stored file and making use of it. What goes wrong there is blamed on that one file."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"{path} cannot be read: {error.strerror}.") from None
+    except StoreError as error:
+        raise StoreError(f"{path} cannot be read: {error}.") from None
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as bad:
+        raise StoreError(f"{path} cannot be read: it is damaged or truncated.") from bad
+
+
+def parsed(path: Path) -> Any:
+    return json.loads(path.read_bytes(), parse_constant=_not_strict)
+
+
+def checked(data: Any, path: Path) -> Result:
+    result = Result.from_dict(data, path)
+    failed = {} if result.ok and result.error is None else {"error!": {"message!": str}}
+    if fault := _fault(data, _SHAPE | failed):
+        raise StoreError(f"it is damaged: '{fault[1:]}' is missing or malformed")
+    return result
+
+
+def read(path: Path) -> Result:
+    with reading(path):
+        return checked(parsed(path), path)
+
+
+def find(places: Iterable[Path], names: Sequence[str] = (RESULT,)) -> list[Path]:
+    """The files with these names in the given folders, at any depth. A file stands for itself."""
+    found: dict[Path, Path] = {}
+    for place in places:
+        if not place.exists():
+            raise ConfigError(f"{place} does not exist. Give the output folder of a run, such as runs/llama_bnb.")
+        paths = sorted(path for name in names for path in place.rglob(name)) if place.is_dir() else [place]
+        if not paths:
+            wanted = " or ".join(names)
+            raise ConfigError(f"{place} holds no {wanted}. Give the output folder of a run, such as runs/llama_bnb.")
+        found |= {path.resolve(): path for path in paths}
+    return list(found.values())
+
+
+def check_writable(root: Path) -> None:
+    """Before anything is measured, so that no work is lost to it."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=root, buffering=0) as probe:
+            probe.write(b"probe")
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else _cause(error)
+        raise ConfigError(
+            f"The output folder {root} cannot be written: {cause}. Mend that, or set output_dir to another folder."
+        ) from None
+
+
+def _cause(error: OSError) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return f"the disk is full ({error.strerror})" if full else str(error.strerror or error)
+
+
+@contextmanager
+def writing(path: Path, rescue: bytes | None = None) -> Iterator[None]:
+    """Explains a failure to write. `rescue` is work that must not be lost; it then goes to the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        saved = ""
+        if rescue:
+            with suppress(OSError):
+                spare = Path(tempfile.gettempdir(), f"steadybench-{uuid.uuid4().hex[:8]}.json")
+                write_atomically(spare, rescue)
+                saved = f" What could not be stored is in {spare}."
+        raise StoreError(f"{path} cannot be written: {_cause(error)}. Earlier results are intact.{saved}") from None
+
+
+@contextmanager
+def holding_devices(root: Path, devices: Iterable[str], on_wait: Callable[[], None]) -> Iterator[None]:
+    """Keeps every other writer of this output folder off these devices of this machine."""
+    with ExitStack() as stack:
+        with writing(root):
+            (root / ".locks").mkdir(exist_ok=True)
+            for device in sorted(devices):
+                stack.enter_context(locked(root / ".locks" / slug(f"{device}@{platform.node()}"), on_wait))
+        yield
+
+
+def log_report(root: Path, heading: str, text: str) -> None:
+    """A failure here is not worth an error, since the results hold all that the log does."""
+    with suppress(OSError), (root / "bench.log").open("a", encoding="utf-8", errors="replace") as log:
+        log.write(redact.scrub(f"--- {time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {heading}\n{text}\n"))
+
+
+class PointFolder:
+    def __init__(self, root: Path, point: str) -> None:
+        self.path = root / point
+        self.result = self.path / RESULT
+        self.log = self.path / "worker.log"
+
+    @contextmanager
+    def held(self, on_wait: Callable[[], None] = lambda: None, alone: bool = True) -> Iterator[None]:
+        """Every change to the folder is made inside this. The nodes of one trial must not keep each other out."""
+        with ExitStack() as stack:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                if alone:
+                    stack.enter_context(locked(self.path / ".lock", on_wait))
+            yield
+
+    def save(self, result: Result) -> None:
+        data = encode(result.to_dict())
+        with writing(self.result, rescue=data), locked(self.path / ".saving"):  # nodes of one trial share `held`
+            if self.result.exists():
+                kept = self.path / f"{unused_name('result', self.result.stat().st_mtime)}.json"
+                try:
+                    os.link(self.result, kept)
+                except OSError:
+                    write_atomically(kept, self.result.read_bytes())
+            write_atomically(self.result, data)
+        result.path = self.result
+
+    def save_failure(self, result: Result) -> None:
+        """For a point that failed with no worker to write its log."""
+        assert result.error
+        with writing(self.log), self.log.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(f"{result.status}: {result.error['message']}\n")
+        self.save(result)
+
+    def _unfinished(self, run: str) -> Path:
+        return self.path / f"unfinished.{run}.json"
+
+    def unfinished_runs(self) -> list[str]:
+        return sorted(path.name.split(".")[1] for path in self.path.glob("unfinished.*.json"))
+
+    def unfinished(self, run: str) -> list[Trial]:
+        try:
+            trials: list[Trial] = json.loads(self._unfinished(run).read_bytes())["trials"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return []
+        return trials
+
+    def save_unfinished(self, run: str, trials: list[Trial]) -> None:
+        data = encode({"trials": trials})
+        with writing(self._unfinished(run), rescue=data):
+            write_atomically(self._unfinished(run), data)
+
+    def adopt_unfinished(self, other: str, run: str) -> None:
+        with writing(self._unfinished(run)):
+            self._unfinished(other).rename(self._unfinished(run))
+
+    def drop_unfinished(self, run: str) -> None:
+        self._unfinished(run).unlink(missing_ok=True)

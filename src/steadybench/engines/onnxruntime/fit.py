@@ -1,0 +1,24 @@
+"""Whether a tradeoff can run: its packages, and the model's inputs, told before any weights are fetched."""
+
+from importlib.util import find_spec
+
+from steadybench.config.schema import locate
+from steadybench.config.shapes import InputShapes
+from steadybench.core.errors import missing_package
+from steadybench.hf.tasks.inputs import InputMaker
+from steadybench.hf.tasks.registry import choose_task
+from steadybench.measure.session import Progress, Session
+
+
+def check(session: Session, lengths: list[int | None]) -> None:
+    """Job. Raises Unsupported."""
+    packages = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
+    if session.experiment.backend.task in ("text-classification", "image-classification"):
+        packages["sklearn"] = "scikit-learn"
+    if absent := [package for module, package in packages.items() if not find_spec(module)]:
+        raise missing_package("bench tradeoff", " ".join(absent), "onnx")
+    session.report(Progress("checking the model"))
+    source = locate(session.experiment.model.implementation)(session)
+    task = choose_task(source, session.experiment.backend.task)
+    for length in lengths:
+        InputMaker(session, source, InputShapes(sequence_length=length), 0).make(task)

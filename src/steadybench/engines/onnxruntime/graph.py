@@ -1,0 +1,139 @@
+"""Reading what an ONNX file holds. Only side jobs do it, since parsing a file takes as much memory as its weights."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from steadybench.core.errors import PointFailure
+from steadybench.measure.session import Session
+
+_TYPES = onnx.TensorProto
+_FLOATS = {_TYPES.FLOAT: "float32", _TYPES.FLOAT16: "float16", _TYPES.BFLOAT16: "bfloat16", _TYPES.DOUBLE: "float64"}
+_BITS = {_TYPES.INT8: 8, _TYPES.UINT8: 8, _TYPES.INT4: 4, _TYPES.UINT4: 4}
+_PACKED = ("MatMulNBits", "MatMulBnb4")  # several weights to a byte, and their shape in the attributes K and N
+_INTEGER_FORMS = {
+    **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", *_PACKED), "MatMul"),
+    "ConvInteger": "Conv",
+    "QAttention": "Attention",
+}
+_MOVERS = ("Gather", "Reshape", "Transpose", "MaxPool")  # these keep their names when they move integers
+_WITH_WEIGHTS = ("MatMul", "Gemm", "Conv", "Gather", "Attention")
+
+
+def read(path: Path | str, weights: bool = False) -> Any:
+    """Without `weights`, those that lie in other files stay there."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=weights)
+    except DecodeError:
+        model = None
+    if model is None or not model.graph.node:
+        raise PointFailure(
+            f"{path} is not an ONNX model. It may be cut short, or a Git LFS pointer. Fetch or export it again."
+        )
+    return model
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _bytes(tensor: Any) -> int:
+    bits = _BITS.get(tensor.data_type) or 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return int(math.prod(tensor.dims) * bits // 8)
+
+
+def _quantized(nodes: list[Any], tensors: dict[str, Any]) -> tuple[Counter[str], int]:
+    """The nodes that work on integers, by the operator that they stand for, and how many of them have weights."""
+    weights = {name for name, tensor in tensors.items() if tensor.data_type in _BITS and len(tensor.dims) > 1}
+    integers, restored = set(weights), set()
+    counts: Counter[str] = Counter()
+    layers = 0
+    for node in nodes:
+        kind, first = node.op_type, next(iter(node.input), "")
+        if kind == "DequantizeLinear" and first in weights:
+            restored.add(node.output[0])
+        operator = _INTEGER_FORMS.get(kind)
+        if kind.startswith("QLinear") or (kind in _MOVERS and first in integers):
+            operator = kind.removeprefix("QLinear")
+        if kind == "QuantizeLinear" or (operator and kind not in _INTEGER_FORMS):
+            integers.add(node.output[0])
+        if kind in _WITH_WEIGHTS and not restored.isdisjoint(node.input):  # the QDQ form
+            operator = kind
+        if operator:
+            counts[operator] += 1
+            layers += operator in _WITH_WEIGHTS and any(name in weights or name in restored for name in node.input)
+    return counts, layers
+
+
+def _parameters(nodes: list[Any], initializers: list[Any]) -> int:
+    sizes = {t.name: math.prod(t.dims) for t in initializers if t.dims and t.data_type in {*_FLOATS, *_BITS}}
+    for node in nodes:
+        if node.op_type in _PACKED:
+            sizes[node.input[1]] = math.prod(item.i for item in node.attribute if item.name in ("K", "N"))
+    return sum(size for name, size in sizes.items() if not name.endswith(("_scale", "_scales", "_zero_point")))
+
+
+def _inputs(graph: Any, nodes: list[Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    """Each input's dtype, its shape with None for a dynamic axis, and the rows of a table that it indexes."""
+    origin = {node.output[0]: node.input[0] for node in nodes if node.op_type in ("Reshape", "Cast", "Identity")}
+    rows = {
+        origin.get(node.input[1], node.input[1]): tensors[node.input[0]].dims[0]
+        for node in nodes
+        if node.op_type == "Gather" and node.input[0] in tensors and tensors[node.input[0]].dims
+    }
+    found = {}
+    for value in graph.input:
+        if value.name not in tensors:
+            kind = value.type.tensor_type
+            if not kind.elem_type or kind.elem_type == _TYPES.STRING:
+                raise PointFailure(f"The graph's input {value.name} is not a tensor of numbers, so none can be made.")
+            found[value.name] = {
+                "dtype": onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name,
+                "shape": [axis.dim_value if axis.dim_value > 0 else None for axis in kind.shape.dim],
+                "rows": rows.get(value.name),
+            }
+    return found
+
+
+def describe(path: Path | str) -> dict[str, Any]:
+    model = read(path)
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    initializers = [tensor for graph in graphs for tensor in graph.initializer]
+    constants = {n.output[0]: n.attribute[0].t for n in nodes if n.op_type == "Constant" and n.attribute[0].t.data_type}
+    tensors = constants | {tensor.name: tensor for tensor in initializers}
+    floats: Counter[str] = Counter()
+    for tensor in tensors.values():
+        if tensor.data_type in _FLOATS:
+            floats[_FLOATS[tensor.data_type]] += math.prod(tensor.dims)
+    counts, layers = _quantized(nodes, tensors)
+    kinds = {node.op_type for node in nodes}
+    narrow = any(t.data_type in (_TYPES.INT4, _TYPES.UINT4) for t in initializers) or not kinds.isdisjoint(_PACKED)
+    by_name = any("attention" in node.name.lower() or "attn" in node.name.lower() for node in nodes)
+    return {
+        "opset": next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None),
+        "inputs": _inputs(model.graph, nodes, tensors),
+        "data_files": sorted({e.value for t in tensors.values() for e in t.external_data if e.key == "location"}),
+        "weight_bytes": sum(map(_bytes, tensors.values())),
+        "parameters": _parameters(nodes, initializers),
+        "dtype": next((name for name, _ in floats.most_common()), "float32"),
+        "attention": "fused" if any("Attention" in kind for kind in kinds) else "eager" if by_name else None,
+        "quantized_nodes": dict(sorted(counts.items())),
+        "quantized_modules": layers,
+        "integers": "int4" if narrow else "int8",
+        "dynamic": any(kind.startswith("DynamicQuantize") for kind in kinds),
+    }
+
+
+def inspect(session: Session, path: str) -> dict[str, Any]:
+    """Job: what a ready file holds."""
+    return describe(path)

@@ -1,0 +1,130 @@
+"""DeepSpeed's inference engine."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+from unittest import mock
+
+import torch
+
+from steadybench.core.errors import Unsupported, missing_package, suggest
+from steadybench.engines.pytorch.deepspeed_ranks import join
+from steadybench.engines.pytorch.parallel import Splitting
+from steadybench.measure.session import Progress
+
+_ARGUMENTS = "backend.deepspeed_inference_config"
+_GPU_ONLY = ("replace_with_kernel_inject", "enable_cuda_graph", "use_triton")
+# DeepSpeed imports these only as it splits a model, which would put them in the load time.
+_LATE_IMPORTS = ("deepspeed.module_inject.auto_ep_layer", "transformers.models.gpt2.modeling_gpt2")
+
+
+def _path_with_ninja() -> str:
+    """pip puts ninja beside the interpreter. An environment's own comes first, since another would rebuild it all."""
+    folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    return os.pathsep.join(folders if sys.prefix == sys.base_prefix else reversed(folders))
+
+
+class DeepSpeed(Splitting):
+    key = "backend.deepspeed_inference"
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        if not self.config.deepspeed_inference:
+            return
+        if importlib.util.find_spec("deepspeed") is None:
+            raise missing_package(self.key, "deepspeed", extra="deepspeed")
+        device = self.engine.device
+        variables = {
+            "DS_ACCELERATOR": device.type,
+            "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"] if self.session.distributed else "1",
+            "PATH": _path_with_ninja(),
+        }
+        self.session.cleanup.enter_context(mock.patch.dict(os.environ, variables))
+        self.session.report(Progress("importing DeepSpeed"))
+        self._library = importlib.import_module("deepspeed")
+        self._arguments = self._read_arguments()
+        if "dtype" in self._arguments:
+            loader["dtype"] = self._arguments["dtype"]
+        model = self.outline()
+        if self.world_size > 1:
+            self._require_policy(model)
+            for name in _LATE_IMPORTS:
+                with suppress(ImportError):
+                    importlib.import_module(name)
+            join(self.session, self._library, device)
+
+    def _read_arguments(self) -> dict[str, Any]:
+        """The user's, checked by DeepSpeed's own schema, with our defaults where its own would change the model."""
+        schema = self._library.inference.config.DeepSpeedInferenceConfig
+        names = {alias: name for name, field in schema.model_fields.items() for alias in (name, field.alias) if alias}
+        arguments = {}
+        for key, value in self.config.deepspeed_inference_config.items():
+            if key not in names:
+                raise Unsupported(f"Unknown key {_ARGUMENTS}.{key}. {suggest(key, schema.model_fields, 'keys')}")
+            if value is not None:
+                arguments[names[key]] = value
+        if "dtype" in arguments:
+            arguments["dtype"] = getattr(torch, arguments["dtype"])
+            self._require_dtype(arguments["dtype"])
+        try:
+            parsed = schema(**arguments)
+        except (ValueError, AssertionError) as error:
+            problem: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": (), "msg": error}
+            where = ".".join(map(str, (_ARGUMENTS, *problem["loc"])))
+            raise Unsupported(f"{where} is not valid: {problem['msg']}. Correct it or remove it.") from None
+        split = parsed.tensor_parallel
+        if "tp_size" in split.model_fields_set and split.tp_size != self.world_size:
+            raise Unsupported(
+                f"{_ARGUMENTS} asks for tp_size={split.tp_size}, and the launcher has {self.world_size}. "
+                f"Use launcher=torchrun with {split.tp_size} ranks, or leave tp_size out."
+            )
+        for key in _GPU_ONLY:
+            if getattr(parsed, key) and self.engine.device.type != "cuda":
+                raise Unsupported(f"{_ARGUMENTS}.{key} needs a CUDA GPU. Remove it.")
+        if self.engine.workload.kwargs.get("num_beams", 1) > 1:
+            raise Unsupported("DeepSpeed cannot search with beams. Remove scenario.generate_kwargs.num_beams.")
+        arguments.pop("mp_size", None)
+        arguments["tensor_parallel"] = arguments.get("tensor_parallel", {}) | {"tp_size": self.world_size}
+        if (prompt := self.engine.workload.inputs.get("input_ids")) is not None:
+            length = prompt.shape[-1] + self.engine.workload.kwargs.get("max_new_tokens", 0)
+            arguments.setdefault("max_out_tokens", max(parsed.max_out_tokens, length))
+        return arguments
+
+    def _require_dtype(self, dtype: torch.dtype) -> None:
+        if dtype not in self._library.accelerator.get_accelerator().supported_dtypes():
+            raise Unsupported(f"DeepSpeed cannot run {dtype} on this device. Set backend.torch_dtype=float32.")
+
+    def _require_policy(self, model: Any) -> None:
+        if self._arguments.get("replace_with_kernel_inject"):
+            return
+        try:
+            self._library.module_inject.auto_tp.AutoTP.tp_parser(model)
+        except AssertionError:
+            raise Unsupported(
+                f"DeepSpeed cannot split a {model.config.model_type} model over several ranks. "
+                "Use launcher=process, or a model such as Llama, Mistral or Qwen."
+            ) from None
+
+    def apply(self, model: Any) -> Any:
+        if not self.config.deepspeed_inference:
+            return model
+        arguments = {"dtype": model.dtype} | self._arguments
+        self._require_dtype(arguments["dtype"])
+        return self._library.init_inference(model, arguments)
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        if not any(type(module).__module__ == "deepspeed.inference.engine" for module in model.modules()):
+            return {"deepspeed": False}
+        kernels = sum(type(module).__module__.startswith("deepspeed.model_impl") for module in model.modules())
+        if not kernels and (self.world_size == 1 or self._arguments.get("replace_with_kernel_inject")):
+            self.session.warn(
+                "deepspeed_idle",
+                "DeepSpeed put none of its own kernels in the model, so its layers are PyTorch's. It gains from "
+                f"launcher=torchrun, or on a GPU from {_ARGUMENTS}.replace_with_kernel_inject=true.",
+            )
+        found = {"deepspeed": True, "deepspeed_kernel_modules": kernels}
+        if kernels:  # these layers keep their weights under other names, so only the engine can tell
+            return found | {"parameters": self._parameters, "sharded_modules": kernels * (self.world_size > 1)}
+        return found | self.census()

@@ -1,0 +1,101 @@
+"""The most that this machine's PyTorch does in a second: operations in a matrix product, and bytes read from memory.
+
+Whatever else runs can only slow a sample down, so the fastest of many short ones stands for the machine.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from steadybench.measure.clocks import Clock, clock_for
+from steadybench.measure.session import Session
+from steadybench.system import caches
+from steadybench.system.cpu import CpuWatch
+
+Kernel = tuple[float, Callable[[], Any]]  # its operations or bytes, and the call
+
+SECONDS = 1.5  # of sampling
+_LONG_ENOUGH = 0.004  # seconds; a product this long hides the cost of starting it
+_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_FEW_ROWS = 32
+_FEWEST_ROUNDS = 3
+_CACHES_IN_BUFFER = 8
+_ROW = 4096
+
+
+def cache_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).L2_cache_size)
+    return caches.reachable_bytes()
+
+
+def buffer_bytes(device: torch.device) -> int:
+    """Far more than the caches hold. A GPU needs more again, to hide the launch of its kernel."""
+    least = 2**28 if device.type == "cpu" else 2**30
+    return min(max(least, _CACHES_IN_BUFFER * cache_bytes(device)), 2**32)
+
+
+def _products(device: torch.device, dtype: torch.dtype, clock: Clock) -> Iterator[Kernel]:
+    """With the weight laid out as `nn.Linear` has it, and the other way. Libraries can differ tenfold between them.
+
+    A slow dtype reaches long rows, where it does best, only in products of a few rows.
+    """
+    product = torch.mm if dtype.is_floating_point else torch._int_mm
+    for transposed, most_rows in ((True, _SIZES[-1]), (False, _SIZES[-1]), (True, _FEW_ROWS)):
+        for size in _SIZES if most_rows > _FEW_ROWS else _SIZES[:5]:
+            rows = min(size, most_rows)
+            left, right = (torch.randn(count, size, device=device).mul_(4).to(dtype) for count in (rows, size))
+            output = torch.empty_like(left, dtype=dtype if dtype.is_floating_point else torch.int32)
+            call = partial(product, left, right.T if transposed else right, out=output)
+            # On a busy machine even a small product can take long, so one slow sample does not end the search.
+            seconds = min(clock.time(call)[0] for _ in range(3))
+            if seconds > _LONG_ENOUGH / 16 or size == _SIZES[-1]:
+                yield 2 * rows * size**2, call
+            if seconds > _LONG_ENOUGH * 4:
+                break
+
+
+def _reads(device: torch.device) -> Iterator[Kernel]:
+    matrix = torch.ones(buffer_bytes(device) // (4 * _ROW), _ROW, device=device)
+    vector = torch.ones(1, _ROW, device=device)
+    yield matrix.nbytes, matrix.sum
+    yield matrix.nbytes, partial(torch.nn.functional.linear, vector, matrix)
+    yield matrix.nbytes, partial(torch.dot, *matrix.view(2, -1))
+    halves = matrix.view(torch.bfloat16)  # 16-bit weights have a kernel of their own, which can read faster
+    yield matrix.nbytes, partial(torch.nn.functional.linear, halves[:1].clone(), halves)
+
+
+def measure(session: Session, device: str, dtype: str, threads: int, tf32: bool) -> dict[str, Any]:
+    """Job: `flops` and `bandwidth` a second, and whether other processes kept the cores `busy` meanwhile."""
+    where = torch.device(device)
+    session.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+        flags = torch.backends.cuda.matmul
+        session.cleanup.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
+        flags.allow_tf32 = tf32
+    clock = clock_for([where])
+    # A CPU with no instructions for int8 is faster in float32, and the libraries then use that.
+    dtypes = [dtype, "float32"] if dtype == "int8" and where.type == "cpu" else [dtype]
+    kernels = {
+        "flops": [kernel for name in dtypes for kernel in _products(where, getattr(torch, name), clock)],
+        "bandwidth": list(_reads(where)),
+    }
+    best = dict.fromkeys(kernels, 0.0)
+    watch, deadline, rounds = CpuWatch(), time.monotonic() + SECONDS, 0
+    while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
+        rounds += 1
+        for kind, candidates in kernels.items():
+            rates = [amount / clock.time(call)[0] for amount, call in candidates]
+            best[kind] = max(best[kind], *rates)
+            # The time goes to the kernels that can still win.
+            if rounds >= _FEWEST_ROUNDS:
+                kernels[kind] = [k for k, rate in zip(candidates, rates, strict=True) if rate >= max(rates) / 4]
+    use = watch.use()
+    taken = max(0, (use["busy"] or 0) - use["own"]) + (use["stolen"] or 0) + (use["throttled"] or 0)
+    spare = max(0, use["cores"] - threads)
+    return best | {"busy": where.type == "cpu" and taken / use["wall"] - spare > 0.25}

@@ -1,0 +1,51 @@
+"""The shape of one PyTorch option."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steadybench.engines.pytorch.engine import PyTorchEngine
+
+
+class Step:
+    """Each hook does nothing until a subclass needs it. The backend runs each hook over its steps, in order."""
+
+    key: str = ""  # the option to name when a library refuses it
+
+    def __init__(self, engine: "PyTorchEngine") -> None:
+        self.engine = engine
+        self.config = engine.config
+        self.session = engine.session
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        """Before the load clock starts: refuse, import, and add arguments for `from_pretrained`."""
+
+    def loading(self) -> AbstractContextManager[Any]:
+        """Held around `from_pretrained`."""
+        return nullcontext()
+
+    def apply(self, model: Any) -> Any:
+        """Inside the load clock: change the model, and return what is to be called."""
+        return model
+
+    def wrap(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """For what belongs inside every call, and so inside its time."""
+        return call
+
+    def calling(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def probing(self) -> AbstractContextManager[Any]:
+        """Held around one last call, neither timed nor compiled, so that `effective` can tell what a call does."""
+        return nullcontext()
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        """After the last call: what this option came to, read from the model. Warns if it is not what was asked."""
+        return {}
+
+    def timings(self) -> dict[str, float]:
+        return {}

@@ -1,1 +1,0 @@
-"""Judging a candidate against a baseline: live, by taking turns, or from stored results."""

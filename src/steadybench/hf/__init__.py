@@ -1,0 +1,1 @@
+"""What knows transformers: sources, tasks, data, scores and sizes. Only a worker imports it."""

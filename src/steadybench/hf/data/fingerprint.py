@@ -1,0 +1,47 @@
+"""Telling whether data has changed."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from steadybench.config.dataset import DatasetConfig, datasets_of
+from steadybench.core.errors import Unsupported
+from steadybench.hf.data import folders, library
+from steadybench.measure.session import Session
+
+_HASHED_WHOLE = 2**28  # bytes; beyond them, sizes and times stand for the content
+
+
+def digest(pieces: Iterable[object]) -> str:
+    total = hashlib.sha256()
+    for piece in pieces:
+        total.update(hashlib.sha256(piece if isinstance(piece, bytes) else ascii(piece).encode()).digest())
+    return total.hexdigest()[:32]
+
+
+def fingerprint(session: Session, dataset: DatasetConfig) -> str:
+    """Changes when the data does. Only a hub name needs the `datasets` library."""
+    dataset.require_present()
+    root = Path(dataset.path or "")
+    if not root.exists():
+        return digest((name, split._fingerprint) for name, split in sorted(library.load(dataset).items()))
+    try:
+        paths = {path: path.stat() for path in (folders.contents(root) if root.is_dir() else [root])}
+        is_small = sum(stat.st_size for stat in paths.values()) <= _HASHED_WHOLE
+        return digest(
+            piece
+            for path, stat in paths.items()
+            for piece in (
+                os.path.relpath(path, root),
+                path.read_bytes() if is_small else (stat.st_size, stat.st_mtime_ns),
+            )
+        )
+    except OSError as error:
+        raise Unsupported(f"{error.filename} cannot be read: {error.strerror}. Check the file.") from None
+
+
+def of_experiment(session: Session) -> str | None:
+    """Of all the data that a point reads; None if it reads none."""
+    found = [fingerprint(session, dataset) for dataset in datasets_of(session.experiment)]
+    return digest(found) if found else None

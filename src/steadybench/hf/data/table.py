@@ -1,0 +1,89 @@
+"""Rows of data that know where they came from, so that a message can name the line."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from steadybench.core.errors import Unsupported, suggest
+
+T = TypeVar("T")
+
+
+def plain(name: object) -> str:
+    """A name without the differences that people do not mean: letter case, and spaces for dashes or underscores."""
+    return " ".join(str(name).casefold().replace("_", " ").replace("-", " ").split())
+
+
+def shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:59]}…"
+
+
+@dataclass
+class Part:
+    """One file, or one split of the `datasets` library."""
+
+    name: str
+    columns: Mapping[str, Sequence[Any]]
+    size: int
+    lines: Sequence[int] | None = None  # where each row starts in its file
+    classes: dict[str, list[str]] = field(default_factory=dict)  # by column: the names behind numbered labels
+    skipped: list[str] = field(default_factory=list)  # what the file holds besides rows, in words
+
+    @classmethod
+    def of(cls, name: object, rows: Sequence[Mapping[str, Any]], lines: Sequence[int] | None = None) -> Self:
+        names = dict.fromkeys(key for row in rows for key in row)
+        return cls(str(name), {key: [row.get(key) for row in rows] for key in names}, len(rows), lines)
+
+
+@dataclass
+class Table:
+    """The chosen rows of a split. `prefix` is that of the config's keys."""
+
+    name: str
+    split: str
+    prefix: str
+    parts: list[Part]
+    rows: list[tuple[Part, int]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for part in self.parts for name in part.columns))
+
+    def find(self, name: str) -> str | None:
+        alike = [column for column in self.columns if plain(column) == plain(name)]
+        return name if name in alike else alike[0] if len(alike) == 1 else None
+
+    def column(self, key: str, asked: str | None, usual: Sequence[str]) -> str:
+        """The column that the config's `key` names, or the only one with a usual name."""
+        found = [column for name in ([asked] if asked else usual) if (column := self.find(name))]
+        if len(found) == 1:
+            return found[0]
+        if asked:
+            problem = f"{self.prefix}{key} names the column {asked}, which {self.name} does not have."
+        elif found:
+            problem = f"{self.name} has the columns {' and '.join(found)}. Choose one with {self.prefix}{key}."
+        else:
+            problem = f"{self.name} has no column named {' or '.join(usual[:2])}. Set {self.prefix}{key}."
+        raise Unsupported(f"{problem} {suggest(asked or '', self.columns, 'columns')}")
+
+    def classes(self, column: str) -> list[str] | None:
+        return self.parts[0].classes.get(column)
+
+    def place(self, index: int) -> str:
+        part, row = self.rows[index]
+        return f"{part.name}, {f'line {part.lines[row]}' if part.lines else f'row {row + 1}'}"
+
+    def cell(self, index: int, column: str, parse: Callable[[Any], T]) -> T:
+        """`parse` raises ValueError with the end of a sentence that starts with the column's name."""
+        part, row = self.rows[index]
+        try:
+            return parse(part.columns[column][row] if column in part.columns else None)
+        except ValueError as error:
+            raise Unsupported(f"{self.place(index)}: the column {column} {error}") from None
+
+    def cells(self, column: str, parse: Callable[[Any], T]) -> Iterator[T]:
+        return (self.cell(index, column, parse) for index in range(len(self)))

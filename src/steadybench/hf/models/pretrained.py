@@ -1,0 +1,157 @@
+"""A model from a checkpoint."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from steadybench.config.model import PretrainedConfig
+from steadybench.core.errors import PointFailure, Unsupported, missing_package
+from steadybench.hf.models.hub import HUB_KEYS, Checkpoint
+from steadybench.hf.models.overrides import override
+from steadybench.hf.models.random_weights import random_state
+from steadybench.hf.models.saved import SavedTensors, read_json
+from steadybench.hf.models.source import CODE_KEYS, Source
+from steadybench.measure.session import Session
+
+# Published checkpoints leave these out: one serves training alone, and no decoder reads its encoder's pooler.
+_UNREAD = re.compile(r"masked_spec_embed$|^encoder\.pooler\.")
+
+
+class Pretrained(Source):
+    checkpoint: Checkpoint
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        spec = session.experiment.model
+        assert isinstance(spec, PretrainedConfig) and spec.name_or_path
+        self._overrides = spec.overrides
+        self.name = spec.name_or_path
+        self.checkpoint = Checkpoint(session, self.name, spec.revision, self._kwargs)
+
+    def fingerprint(self) -> str:
+        return self.checkpoint.fingerprint()
+
+    @property
+    def source_kwargs(self) -> dict[str, Any]:
+        return super().source_kwargs | ({} if self.checkpoint.is_local else {"revision": self.checkpoint.revision})
+
+    @cached_property
+    def config(self) -> Any:
+        extra = {key: value for key, value in self._kwargs.items() if key not in (*HUB_KEYS, *CODE_KEYS)}
+        saved = self._json("config.json")
+        try:
+            with self._naming_missing_packages():
+                config, unused = transformers.AutoConfig.from_pretrained(
+                    self.name, return_unused_kwargs=True, **self.source_kwargs, **extra
+                )
+        except ValueError as error:
+            if "trust_remote_code" in str(error):
+                raise Unsupported(
+                    f"The model {self.name} brings code of its own. Read it, and if you trust it, "
+                    "add backend.model_kwargs.trust_remote_code=true."
+                ) from error
+            if saved.get("model_type") in transformers.CONFIG_MAPPING:
+                raise
+            raise Unsupported(
+                f"The config.json of {self.name} has the model_type {saved.get('model_type')}, which transformers "
+                f"{transformers.__version__} does not know. Name a transformers checkpoint, or upgrade transformers."
+            ) from error
+        self._loader_kwargs = {key: value for key, value in extra.items() if key in unused}
+        rope = self._loader_kwargs.keys() & (getattr(config, "rope_parameters", None) or {}).keys()
+        override(config, {key: self._loader_kwargs.pop(key) for key in rope}, "backend.model_kwargs.")
+        override(config, self._overrides, "model.overrides.")
+        if self.random_weights and config.dtype is None and self.checkpoint.is_local:
+            with suppress(PointFailure):  # the weights need not be there, or whole
+                config.dtype = SavedTensors(self.checkpoint.folder).dtype
+        return config
+
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        return self._json("generation_config.json")
+
+    def _json(self, filename: str) -> dict[str, Any]:
+        return read_json(self.checkpoint.file(filename))
+
+    @contextmanager
+    def _naming_missing_packages(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError as error:
+            named = re.search(r"requires the ([\w-]+) library|`pip install ([\w -]+)`", str(error))
+            if not named:
+                raise
+            raise missing_package(f"The model {self.name}", (named[1] or named[2]).lower()) from error
+
+    def remote_class(self, auto_name: str) -> str | None:
+        classes = getattr(self.config, "auto_map", None) or {}
+        return classes.get(auto_name) if self._kwargs.get("trust_remote_code") else None
+
+    def model_class(self, auto_name: str) -> Any:
+        with self._naming_missing_packages():
+            if remote := self.remote_class(auto_name):
+                return get_class_from_dynamic_module(remote, self.name, **self.source_kwargs)
+            return super().model_class(auto_name)
+
+    def fetch(self) -> None:
+        self.checkpoint.file("generation_config.json")
+        if not self.random_weights:
+            self.checkpoint.fetch_weights(self._kwargs.get("variant"), self._kwargs.get("use_safetensors"))
+            return
+        for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
+            self._session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
+
+    def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
+        with self._naming_missing_packages():
+            return (self._with_random_weights if self.random_weights else self._with_own_weights)(model_class, kwargs)
+
+    def _with_random_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
+        config, dtype = copy.deepcopy(self.config_for(model_class)), self._dtype(loader)
+        if stored := vars(config).pop("quantization_config", None):
+            loader["quantization_config"] = self._quantized_afresh(stored)
+        if saved := self.generation_settings:
+            generation = transformers.GenerationConfig.from_dict(dict(saved))
+        else:  # an older checkpoint has these settings in its config.json
+            generation = transformers.GenerationConfig.from_model_config(self._json("config.json"))
+        state = random_state(self._session, model_class, config, dtype)
+        arguments = loader | {"config": config, "dtype": dtype, "generation_config": generation}
+        return self._load(model_class, state_dict=state, **arguments)[0]
+
+    def _quantized_afresh(self, stored: dict[str, Any]) -> Any:
+        method = stored.get("quant_method", "bitsandbytes")
+        if method != "bitsandbytes":
+            raise Unsupported(
+                f"The model {self.name} is stored quantized with {method}, and backend.no_weights cannot make such "
+                "weights. Remove that key, or name the unquantized model and choose a quantization for it."
+            )
+        return transformers.BitsAndBytesConfig.from_dict(stored)
+
+    def _with_own_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
+        try:
+            model, report = self._load(model_class, self.checkpoint.folder, **loader)
+        except SafetensorError as error:
+            raise PointFailure(
+                f"A weights file in {self.checkpoint.folder} is damaged or incomplete ({error}). Fetch it again."
+            ) from error
+        except RuntimeError as error:
+            if "ignore_mismatched_sizes" not in str(error):
+                raise
+            raise PointFailure(
+                f"The weights of {self.name} do not have the shapes that its config asks for. Check model.overrides, "
+                "or add backend.model_kwargs.ignore_mismatched_sizes=true to fill those tensors at random."
+            ) from error
+        absent = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+        absent = [name for name in absent if not _UNREAD.search(name)]
+        if absent:
+            self._session.warn(
+                "random_weights",
+                f"The checkpoint lacks {len(absent)} tensors of {model_class.__name__}, such as {absent[0]}, so they "
+                "are random. The timings hold, but the outputs mean nothing; use a checkpoint trained for the task.",
+            )
+        return model

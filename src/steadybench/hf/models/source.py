@@ -1,0 +1,94 @@
+"""What the backends and tasks need of a model, wherever it comes from."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+import transformers
+
+from steadybench.config.architecture import OWN_ATTENTION
+from steadybench.config.schema import locate
+from steadybench.core.errors import Unsupported
+from steadybench.hf.models.hub import HUB_KEYS, Repository
+from steadybench.measure.session import Session
+
+CODE_KEYS = ("trust_remote_code", "code_revision", "revision")
+
+
+class Source(ABC):
+    """It knows the config at once, and makes or reads weights only in `instantiate`."""
+
+    name: str
+    checkpoint: Repository | None = None  # where its tokenizer or processor would be
+
+    def __init__(self, session: Session) -> None:
+        experiment = session.experiment
+        self._session = session
+        self._kwargs = experiment.backend.model_kwargs
+        self._loader_kwargs: dict[str, Any] = {}  # those of them that are not for the hub or the config
+        self.random_weights = bool(experiment.model.random_because(experiment))
+
+    @property
+    @abstractmethod
+    def config(self) -> Any: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the model's files do. The experiment's own keys, such as the seed, are no part of it."""
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Get whatever `instantiate` will read."""
+
+    @abstractmethod
+    def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
+        """The model with its weights. The keyword arguments are those of `from_pretrained`."""
+
+    @property
+    def source_kwargs(self) -> dict[str, Any]:
+        """What a transformers loader needs to reach the same files. Remote code runs only when asked for."""
+        given = {key: self._kwargs[key] for key in (*HUB_KEYS, *CODE_KEYS) if key in self._kwargs}
+        return {"trust_remote_code": False, **given}
+
+    @property
+    def generation_settings(self) -> dict[str, Any]:
+        return {}
+
+    def remote_class(self, auto_name: str) -> str | None:
+        """Where the model's own code has a class for `auto_name`, if that code is trusted."""
+        return None
+
+    def model_class(self, auto_name: str) -> Any:
+        """The class that transformers' `auto_name` would pick, imported now; None if it has none for this model."""
+        found = getattr(transformers, auto_name)._model_mapping.get(type(self.config), None)
+        if isinstance(found, tuple):
+            found = next((cls for cls in found if cls.__name__ in (self.config.architectures or ())), found[0])
+        if found and getattr(self.config, OWN_ATTENTION, None):
+            return locate(f"{__package__}.attention.class_for")(found)
+        return found
+
+    def config_for(self, model_class: Any) -> Any:
+        """A text-only head on a multimodal checkpoint takes the text part of its config."""
+        text = getattr(self.config, "text_config", None)
+        return text if text is not None and model_class.config_class is type(text) else self.config
+
+    def _dtype(self, loader: dict[str, Any]) -> torch.dtype:
+        asked = loader.get("dtype", "auto")
+        dtype = (self.config.dtype or torch.float32) if asked in ("auto", None) else asked
+        return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+    def _load(self, model_class: Any, folder: Any = None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        """The model, and transformers' account of the tensors that it missed."""
+        arguments = {"config": self.config_for(model_class), **self._loader_kwargs, **kwargs}
+        try:
+            model, report = model_class.from_pretrained(folder, output_loading_info=True, **arguments)
+        except TypeError as error:
+            unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if unknown and unknown[1] in self._loader_kwargs:
+                raise Unsupported(
+                    f"backend.model_kwargs.{unknown[1]} is known neither to the loader nor to this model's config. "
+                    "Correct it or remove it."
+                ) from error
+            raise
+        return model, report

@@ -1,0 +1,99 @@
+"""Seeded random inputs that a model accepts, as NumPy arrays that any backend can take."""
+
+import inspect
+import re
+from typing import Any
+
+import numpy as np
+
+from steadybench.config.schema import locate
+from steadybench.config.shapes import InputShapes
+from steadybench.config.tasks import Task
+from steadybench.core.errors import Unsupported
+from steadybench.hf.models.source import Source
+from steadybench.hf.tasks.padding import row_lengths
+from steadybench.hf.tasks.processors import Processors
+from steadybench.measure.session import Session
+
+Array = np.ndarray[Any, Any]
+Inputs = dict[str, Array]
+
+KEY = InputShapes.prefix
+_MEDIA_SIZES = ("height", "width", "num_images", "audio_seconds", "nb_max_frames")
+
+
+class InputMaker:
+    """What every task's input function works with.
+
+    `new_tokens` is 0 for a forward call. `shapes` collects the sizes that were really used.
+    """
+
+    config: Any  # of the class that will run
+    model_class: Any
+
+    def __init__(self, session: Session, source: Source, asked: InputShapes, new_tokens: int) -> None:
+        self.session = session
+        self.source = source
+        self.new_tokens = new_tokens
+        self.rows = asked.batch_size
+        self.random = np.random.default_rng(session.experiment.backend.seed)
+        self.processors = Processors(session, source)
+        self.shapes: dict[str, Any] = {"batch_size": asked.batch_size}
+        self._asked = asked
+        self._read = {"batch_size"}
+
+    @property
+    def processor_name(self) -> str | None:
+        return self.processors.used_name
+
+    def make(self, task: Task) -> Inputs:
+        self.model_class = self.source.model_class(task.auto_class)
+        self.config = self.source.config_for(self.model_class)
+        inputs: Inputs = (getattr(self.source, "own_inputs", None) or locate(f"{__package__}.{task.inputs}"))(self)
+        call = "generate" if self.new_tokens else "forward"
+        for key in self._asked.changed():
+            if key not in self._read:
+                self.session.note(KEY + key, f"this model's {call} call for {task.name} has no such size")
+        self.processors.note_unused()
+        return inputs
+
+    def asked(self, key: str) -> Any:
+        """A size that the user gave, or None. One that no input function asks for is noted as unused."""
+        self._read.add(key)
+        return getattr(self._asked, key)
+
+    def fixed(self, key: str, size: int) -> int:
+        """A size that the model's weights decide."""
+        if self.asked(key) not in (None, size):
+            raise Unsupported(f"{KEY}{key}={self.asked(key)}, but this model takes only {size}. Remove the key.")
+        self.shapes[key] = size
+        return size
+
+    def takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.model_class.forward).parameters
+
+    def noise(self, *shape: int) -> Array:
+        """Zero mean and unit variance, as after a processor's normalisation."""
+        return self.random.standard_normal(shape, dtype=np.float32)
+
+    def mask(self, rows: int, length: int, shortest: int = 1) -> Array:
+        """An attention mask with the padding that was asked for, on the right."""
+        share = self.asked("padding")
+        mask = (np.arange(length) < row_lengths(rows, length, share, shortest)[:, None]).astype(np.int64)
+        self.shapes["padding"] = reached = float((mask.size - mask.sum()) / mask.size)
+        if abs(reached - share) > 0.05:
+            self.session.warn(
+                "padding_differs",
+                f"{KEY}padding={share} was asked for, but {reached:.0%} is the nearest that rows of {length} allow "
+                f"when each keeps {shortest}. Use longer rows.",
+            )
+        return mask
+
+    def refuse_if_caused(self, error: Exception) -> None:
+        """Few models declare which image and audio sizes they take, so their first call has to tell."""
+        given = [f"{KEY}{key}={self.asked(key)}" for key in self._asked.changed(*_MEDIA_SIZES) if key in self.shapes]
+        text = " ".join(str(error).split())[:300].rstrip(".")
+        if given and re.search("size|shape|dimension|match", text, re.I) and not re.search("memory|alloc", text, re.I):
+            raise Unsupported(
+                f"The model cannot take {' and '.join(given)}: {text}. Leave the size unset to get the model's own."
+            ) from error

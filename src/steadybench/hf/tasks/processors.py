@@ -1,0 +1,134 @@
+"""A model's tokenizer and processor. Each is read only if an input needs it, and no task needs one to exist."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import transformers
+
+from steadybench.core.errors import PointFailure, Unsupported
+from steadybench.hf.models.hub import HUB_KEYS, Repository
+from steadybench.hf.models.source import Source
+from steadybench.measure.session import Session
+
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json"),
+    *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
+)
+_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
+_LOADER_KEYS = (*HUB_KEYS, "revision", "code_revision", "trust_remote_code")
+
+
+class Processors:
+    def __init__(self, session: Session, source: Source) -> None:
+        self._session = session
+        self._source = source
+        self._named = session.experiment.backend.processor
+        self._kwargs = session.experiment.backend.processor_kwargs
+        self._used_keys: set[str] = set()
+        self.used_name: str | None = None
+
+    @cached_property
+    def _loader(self) -> dict[str, Any]:
+        inherited = self._source.source_kwargs
+        if self._named:  # what describes the model's own repository does not carry over to another
+            inherited = {key: inherited[key] for key in ("token", "cache_dir", "local_files_only") if key in inherited}
+        given = {key: value for key, value in self._kwargs.items() if key in _LOADER_KEYS}
+        return {"trust_remote_code": False, **inherited, **given}
+
+    @cached_property
+    def _files(self) -> Repository:
+        if self._source.checkpoint and not self._named and not self._kwargs.keys() & _LOADER_KEYS:
+            return self._source.checkpoint
+        name = self._named or self._source.name
+        return Repository(self._session, name, self._loader.get("revision"), self._loader, "processor")
+
+    def _has(self, filenames: Iterable[str]) -> bool:
+        if not (self._named or self._source.checkpoint):  # a model built from its shape has no files
+            return False
+        found = any(map(self._files.file, filenames))
+        if found:
+            self.used_name = self._named or self._source.name
+            self._used_keys.update(_LOADER_KEYS)
+        return found
+
+    def given(self, key: str) -> Any:
+        """One of backend.processor_kwargs, which the caller then has to apply."""
+        self._used_keys.add(key)
+        return self._kwargs.get(key)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if there is none. Inputs are random, so all it gives is the vocabulary and its special tokens."""
+        if not self._has(_TOKENIZER_FILES):
+            return None
+        self._used_keys.update(key for key in self._kwargs if key.endswith(("_token", "_tokens")))
+        name, options = self._files.name, self._loader | self._kwargs
+        whole = self._files.file("tokenizer.json")
+        if whole and self._files.file("tokenizer_config.json") and not options["trust_remote_code"]:
+            name, options = str(whole.parent), options | {"subfolder": ""}  # this spares several requests to the hub
+        try:
+            return transformers.AutoTokenizer.from_pretrained(name, **options)
+        except Exception as error:
+            problem = self._problem("tokenizer", error)
+            if self._named or self._kwargs:
+                raise Unsupported(f"{problem} Check backend.processor and backend.processor_kwargs.") from error
+            self.used_name = None
+            self._session.warn(
+                "no_tokenizer",
+                f"{problem} The inputs avoid only the special tokens that the model's config names; "
+                "set backend.processor to use another tokenizer.",
+            )
+            return None
+
+    def whole(self) -> Any:
+        """The processor itself, for a model whose inputs cannot be worked out from its config."""
+        need = f"The inputs of a {self._source.config.model_type} model can be made only by its processor."
+        if not self._has(_SETTINGS_FILES):
+            raise Unsupported(f"{need} {self._files.name} has none, so name one with backend.processor.")
+        self._used_keys.update(self._kwargs)
+        try:
+            return transformers.AutoProcessor.from_pretrained(self._files.name, **self._loader | self._kwargs)
+        except Exception as error:
+            raise Unsupported(f"{need} {self._problem('processor', error)}") from error
+
+    def _problem(self, noun: str, error: Exception) -> str:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        if "trust_remote_code" in str(error):
+            cause = "it brings code of its own, which needs backend.processor_kwargs.trust_remote_code=true"
+        return f"The {noun} of {self._files.name} could not be loaded: {cause}."
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """Read as plain JSON, because importing a processor's class takes longer than many a point."""
+        if not self._has(_SETTINGS_FILES):
+            return {}
+        path = next(filter(None, map(self._files.file, _SETTINGS_FILES)))
+        try:
+            saved = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise PointFailure(f"{path} is not valid JSON ({error}). Mend it, or set backend.processor.") from error
+        parts = (saved.get(name) for name in ("image_processor", "feature_extractor", "audio_processor"))
+        return saved | next(filter(None, parts), {})
+
+    def setting(self, key: str) -> Any:
+        """One setting of the image processor or feature extractor, or None."""
+        saved, given = self._settings.get(key), self.given(key)
+        return saved if given is None else given
+
+    @property
+    def chosen_by_user(self) -> bool:
+        return bool(self._named or self._kwargs.keys() - _LOADER_KEYS)
+
+    def note_unused(self) -> None:
+        if self._named not in (None, self._session.experiment.backend.model) and not self.used_name:
+            if not any(map(self._files.file, (*_TOKENIZER_FILES, *_SETTINGS_FILES))):
+                raise Unsupported(
+                    f"backend.processor={self._named} was not found, or holds no tokenizer and no processor. Check the "
+                    "name and the connection, or remove the key."
+                )
+            self._session.note("backend.processor", "it holds nothing that this model's inputs depend on")
+        for key in self._kwargs:
+            if key not in self._used_keys:
+                self._session.note(f"backend.processor_kwargs.{key}", "the random inputs do not depend on it")

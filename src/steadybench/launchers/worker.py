@@ -1,0 +1,173 @@
+"""The process that measures. It answers jobs for one experiment until its channel closes.
+
+A job is a function that takes the session and returns JSON data. The parent names it by its dotted path.
+"""
+
+import errno
+import faulthandler
+import gc
+import logging
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from steadybench.config.experiment import Experiment
+from steadybench.config.schema import locate
+from steadybench.core import cache  # noqa: F401  (it notes the first working folder)
+from steadybench.core.errors import ConfigError, PointFailure, missing_package
+from steadybench.core.result import Rank
+from steadybench.launchers.channel import Channel
+from steadybench.launchers.memory_limit import MemoryLimit
+from steadybench.measure.session import Progress, Session
+from steadybench.system import environment
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can(no|')t|failed to) allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED", re.I
+)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What imports make is almost never garbage, and scanning it takes a seventh of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _locate(session: Session, path: str) -> Any:
+    if not session.owns_process or path.rpartition(".")[0] in sys.modules:
+        return locate(path)
+    with importing():
+        return locate(path)
+
+
+def trial(session: Session) -> Rank:
+    """Job: one trial, start to finish."""
+    session.scenario = _locate(session, session.experiment.scenario.implementation)(session)
+    record: Rank = session.scenario.run()
+    return record
+
+
+def surroundings(session: Session) -> dict[str, Any]:
+    """Job: the environment that a trial would record now. It loads no model."""
+    source = _locate(session, session.experiment.model.implementation)(session)
+    data = locate("steadybench.hf.data.fingerprint.of_experiment")(session)
+    return environment.describe() | {"model_files": source.fingerprint(), "data_files": data}
+
+
+def aside(session: Session, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Job: another worker's errand. Its warnings go back with its answer."""
+    return {"answer": _locate(session, name)(session, **arguments), "warnings": session.warnings}
+
+
+def failure_from(error: BaseException) -> PointFailure:
+    """An exception as the status and message of a point."""
+    if isinstance(error, PointFailure):
+        return error
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        error = missing_package("The worker's environment", error.name)
+    if isinstance(error, ConfigError):
+        return PointFailure(str(error), "unsupported")
+    text = " ".join(str(error).split())[:600].rstrip(".")
+    cause = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or _OUT_OF_MEMORY.search(text):
+        return PointFailure(
+            f"Out of memory ({cause}). Use a smaller batch, length or dtype, or quantize.", "out_of_memory"
+        )
+    return PointFailure(f"{cause}. The traceback is in the worker's log.")
+
+
+class _FirstTimeOnly(logging.Filter):
+    """Some libraries repeat a warning in every layer of every call, and writing it would be timed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[tuple[str, str]] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        key = (record.name, str(record.msg))
+        if key in self._seen:
+            return False
+        self._seen.add(key)
+        return True
+
+
+class _Service:
+    """A worker's end of the channel, and the session that its jobs share."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._opening = channel.receive()
+        self._limit: MemoryLimit | None = None
+        self.session: Session | None = None
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._sending:
+            self._channel.send(message)
+
+    def _report(self, event: Progress | None) -> None:
+        """Pause for the parent. With no event it only makes its checks, and it may answer with a warning."""
+        if self._limit and event:
+            self._limit.enter(event.phase)
+        self._send({"progress": event})
+        if (notices := self._channel.receive()) and self.session:
+            self.session.warnings.extend(notices)
+
+    def _fail(self, failure: PointFailure) -> None:
+        self._send({"failure": str(failure), "status": failure.status})
+
+    def _delegate(self, job: str, arguments: dict[str, Any]) -> Any:
+        self._send({"aside": {"name": job, "arguments": arguments}})
+        reply = self._channel.receive()
+        if "failure" in reply:
+            raise PointFailure(reply["failure"], reply["status"])
+        assert self.session
+        self.session.warnings.extend(reply["warnings"])
+        return reply["answer"]
+
+    def _open(self) -> Session:
+        experiment = Experiment.from_dict(self._opening["experiment"])
+        if folder := self._opening["folder"]:
+            os.chdir(folder)
+        size = getattr(experiment.launcher, "memory_limit", None)
+        if size and self._opening["measured"]:
+            self._limit = MemoryLimit(size, self._fail)
+        return Session(experiment, self._report, self._fail, self._delegate)
+
+    def answer(self, request: dict[str, Any]) -> None:
+        try:
+            session = self.session = self.session or self._open()
+            answer = _locate(session, request["job"])(session, **request["arguments"])
+            if self._limit:
+                self._limit.check()
+            if getattr(session.experiment.launcher, "device_isolation", False):
+                self._report(None)
+            self._send({"answer": answer})
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            failure = failure_from(error)
+            self._fail(self._limit.explain(failure) if self._limit else failure)
+
+
+def serve(channel: Channel) -> None:
+    faulthandler.enable()
+    handler = logging.StreamHandler()
+    handler.addFilter(_FirstTimeOnly())
+    logging.basicConfig(handlers=[handler], format="%(levelname)s %(name)s: %(message)s")
+    service = None
+    try:
+        service = _Service(channel)
+        while True:
+            service.answer(channel.receive())
+    except EOFError:
+        if service and service.session:
+            service.session.cleanup.close()

@@ -1,0 +1,60 @@
+"""How many calls are made: the warm-up and the timed loop. They serve every backend."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from steadybench.core import stats
+from steadybench.core.result import Call
+from steadybench.measure.ranks import Ranks
+from steadybench.measure.session import Progress
+
+WARMUP_SECONDS = 10.0  # an automatic warm-up gives up after this long,
+WARMUP_CALLS = 6  # but not before this many calls
+PROGRESS_SECONDS = 0.5
+
+
+@dataclass
+class Loop:
+    timed_call: Callable[[], Call]
+    report: Callable[[Progress], None] = lambda event: None
+    ranks: Ranks = field(default_factory=Ranks)
+    now: Callable[[], float] = time.monotonic
+    _reported_at: float = 0.0
+
+    def call(self) -> Call:
+        self.ranks.start_together()
+        return self.timed_call()
+
+    def _report(self, event: Progress) -> None:
+        if not event.done or self.now() - self._reported_at >= PROGRESS_SECONDS:
+            self.report(event)
+            self._reported_at = self.now()
+
+    def warm_up(self, runs: int | str, first_call: float) -> tuple[list[float], bool | None]:
+        """The warm-up's times, and whether they became steady. That is None when their number was given."""
+        if isinstance(runs, int):
+            fixed: list[float] = []
+            for done in range(runs):
+                self._report(Progress("warming up", done, runs, f"{done} of {runs} calls"))
+                fixed.append(self.call()["latency"])
+            return fixed, None
+        times, spent = [first_call], 0.0
+        while True:
+            self._report(Progress("warming up", len(times) - 1, None, f"{len(times) - 1} calls, not steady yet"))
+            times.append(self.call()["latency"])
+            spent += times[-1]
+            steady = self.ranks.all_agree(stats.is_steady(times))
+            if steady or self.ranks.all_agree(spent >= WARMUP_SECONDS and len(times) > WARMUP_CALLS):
+                return times[1:], steady
+
+    def measure(self, iterations: int, duration: float) -> list[Call]:
+        """Call until both minimums are met."""
+        calls: list[Call] = []
+        spent = 0.0
+        while not self.ranks.all_agree(len(calls) >= iterations and spent >= duration):
+            share = min(len(calls) / iterations, spent / duration if duration else 1)
+            self._report(Progress("measuring", share, 1, f"{len(calls)} calls"))
+            calls.append(self.call())
+            spent += calls[-1]["latency"]
+        return calls

@@ -1,0 +1,49 @@
+"""What the code in a worker knows of its surroundings."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from steadybench.config.experiment import Experiment
+from steadybench.config.schema import locate, not_applicable
+from steadybench.core.errors import PointFailure
+from steadybench.core.result import Notice
+
+
+class Progress(NamedTuple):
+    phase: str
+    done: float = 0
+    total: float | None = None
+    detail: str = ""
+
+
+@dataclass
+class Session:
+    experiment: Experiment
+    # Returns once the parent has drawn the event, so that drawing never overlaps a timed call.
+    report: Callable[[Progress], None] = lambda event: None
+    # Ends the point from any thread, while the job's own thread may be stuck.
+    abandon: Callable[[PointFailure], None] = lambda failure: None
+    # Runs a job in a second worker. None where there is only this process, as under the inline launcher.
+    delegate: Callable[[str, dict[str, Any]], Any] | None = None
+    owns_process: bool = True  # false under the inline launcher, whose process must be left as it was found
+    distributed: bool = False  # one of several ranks, described by torchrun's environment variables
+    warnings: list[Notice] = field(default_factory=list)
+    cleanup: ExitStack = field(default_factory=ExitStack)  # unwound when the worker ends
+    scenario: Any = None  # the live scenario, kept from one job to the next
+
+    def aside(self, job: str, **arguments: Any) -> Any:
+        """Run a job outside the measured process, on the same experiment, and wait. Raises PointFailure."""
+        if self.delegate:
+            return self.delegate(job, arguments)
+        other = Session(self.experiment, self.report, owns_process=False, warnings=self.warnings)
+        with other.cleanup:
+            return locate(job)(other, **arguments)
+
+    def warn(self, code: str, message: str) -> None:
+        self.warnings.append({"code": code, "message": message})
+
+    def note(self, key: str, reason: str) -> None:
+        """Say that a key which the user set has no meaning for this task, method or device."""
+        self.warnings.append(not_applicable(key, reason))

@@ -1,1 +1,0 @@
-"""All that uses torch or transformers. Only a worker imports it."""

@@ -1,0 +1,138 @@
+"""Judges stored results. They were measured at different moments, so they support less than a gate does."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from steadybench.analysis.metrics import definition
+from steadybench.analysis.same_point import labels, newest, pair_up
+from steadybench.analysis.verdicts import quality, rule
+from steadybench.analysis.verdicts.contrast import changed, contrast
+from steadybench.analysis.verdicts.criteria import Criteria, is_score, why_unlike, why_unmeasured
+from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict
+from steadybench.core import store
+from steadybench.core.errors import StoreError
+from steadybench.core.result import Result
+from steadybench.system import environment
+
+_DOUBTS = ("busy", "throttled", "timing_drift", "unsteady", "inline")
+
+
+def compare(baseline: Path, candidate: Path, criteria: Criteria, ignored: Sequence[str] = ()) -> Verdict:
+    verdict = Verdict(str(baseline), str(candidate))
+    old, new = _read(baseline, BASELINE, verdict), _read(candidate, CANDIDATE, verdict)
+    criteria.require_known(name for r in (*old, *new) for name, metric in r.metrics.items() if metric["unit"] == "s")
+    paired, missing, extra = pair_up(old, new, ignored)
+    label = labels([*old, *extra])
+    for result in missing:
+        verdict.failures.append(Failure(label(result), CANDIDATE, "missing", _why_missing(result, extra)))
+    for result in extra:
+        verdict.remarks_on(label(result))("new_point", "Only the candidate has this point, so it was not judged.")
+        _note_failure(verdict, label(result), CANDIDATE, result)
+    for results in paired:
+        point, sides = label(results[0]), dict(zip(SIDES, results, strict=True))
+        verdict.points.append({"point": point, **{side: str(result.path) for side, result in sides.items()}})
+        for side, result in sides.items():
+            _note_failure(verdict, point, side, result)
+        if all(result.ok for result in results):
+            _judge_point(verdict, point, sides, criteria, len(paired))
+    verdict.account_for(criteria)
+    return verdict
+
+
+def _read(place: Path, side: str, verdict: Verdict) -> list[Result]:
+    results = []
+    for path in store.find([place]):
+        try:
+            results.append(store.read(path))
+        except StoreError as error:
+            verdict.failures.append(Failure(path.parent.name, side, "error", f"{error} Measure its point again."))
+        else:
+            # The metrics hold each trial's figure, and a large sweep must fit in memory. Scores are paired later,
+            # from the file.
+            results[-1].trials = []
+    kept = newest(results)
+    if len(kept) < len(results):
+        verdict.remarks_on("")("repeated_point", f"{place} holds some points several times. The newest was used.")
+    return kept
+
+
+def _note_failure(verdict: Verdict, point: str, side: str, result: Result) -> None:
+    if not result.ok:
+        verdict.failures.append(Failure(point, side, result.status, (result.error or {}).get("message", "")))
+
+
+def _why_missing(result: Result, unpaired: Sequence[Result]) -> str:
+    if not unpaired:
+        return "It has no result for this point. Run it, or take the point out of the baseline."
+    nearest = min((list(changed(result.settings, other.settings)) for other in unpaired), key=len)
+    seen = ", ".join(
+        f"{k} ({'default' if a is None else a} against {'default' if b is None else b})" for k, a, b in nearest
+    )
+    flags = " ".join(f"--ignore {key}" for key, _, _ in nearest)
+    return (
+        f"It has no result with this config. The nearest differs in {seen}. To compare them all the same, add {flags}."
+    )
+
+
+def _judge_point(verdict: Verdict, point: str, sides: dict[str, Result], criteria: Criteria, points: int) -> None:
+    contrast(verdict, point, *(vars(result) for result in sides.values()))
+    metrics = {side: result.metrics for side, result in sides.items()}
+    names = criteria.chosen(metrics.values(), [result.effective.get("method") for result in sides.values()])
+    if all(result.effective.get("method") == "evaluation" for result in sides.values()):
+        names = [name for name in names if any(name in found for found in metrics.values())]  # it times no call
+    shares = points * max(1, sum(definition(name).unit != "B" for name in [*names, *quality.losses(criteria, sides)]))
+    if any(is_score(name) for found in metrics.values() for name in found):
+        whole = {side: store.read(result.path) for side, result in sides.items() if result.path}
+        quality.judge(verdict, point, whole, criteria, shares)
+    for name in names:
+        found = Comparison(point=point, metric=name, threshold=criteria.threshold_of(name), unit=definition(name).unit)
+        verdict.comparisons.append(found)
+        found.reason = why_unmeasured(name, metrics)
+        if not found.reason:
+            _judge(found, sides, shares)
+        if found.unit != "B" and found.interval:
+            _doubt_times(verdict, point, sides)
+
+
+def _judge(found: Comparison, sides: dict[str, Result], shares: int) -> None:
+    metrics = [result.metrics[found.metric] for result in sides.values()]
+    trials = [metric.get("trial_values") or [metric["value"]] for metric in metrics]
+    found.baseline, found.candidate = map(fmean, trials)
+    found.count = min(map(len, trials))
+    scale = Scale(found.metric, found.threshold, fmean(trials[0]))
+    old, new = ([scale.of(value) for value in values] for values in trials)
+    if obstacle := _obstacle(found, scale.is_memory, sides):
+        found.change, found.reason = scale.change(fmean(new) - fmean(old)), obstacle
+        return
+    scale.conclude(found, rule.extremes(old, new) if scale.is_memory else rule.unpaired(old, new, shares))
+    if found.verdict == "inconclusive":
+        found.reason = "The trials differ too much among themselves. Raise scenario.trials, or use bench gate."
+
+
+def _obstacle(found: Comparison, is_memory: bool, sides: dict[str, Result]) -> str | None:
+    old, new = sides.values()
+    if is_memory:
+        return why_unlike(found.metric, [result.effective.get("start_method") for result in (old, new)])
+    if parts := [key for key, _, _ in changed(*(environment.hardware(r.environment) for r in (old, new)))]:
+        return f"The sides ran on different machines ({', '.join(parts)}). Use bench gate, which runs both on one."
+    if found.count < 2:
+        return "One trial cannot tell a change from noise. Run both sides with scenario.trials=5, or use bench gate."
+    return None
+
+
+def _doubt_times(verdict: Verdict, point: str, sides: dict[str, Result]) -> None:
+    remark = verdict.remarks_on(point)
+    remark(
+        "not_side_by_side",
+        "The intervals cover the spread among each side's trials, not a change in the machine's speed between the "
+        "two runs. Confirm a verdict on time with bench gate.",
+    )
+    doubts = defaultdict(list)
+    for side, result in sides.items():
+        for notice in result.warnings:
+            if notice["code"] in _DOUBTS:
+                doubts[side].append(notice["code"])
+    for side, codes in doubts.items():
+        remark("doubtful_times", f"The {side}'s times were stored with warnings ({', '.join(codes)}). See bench show.")

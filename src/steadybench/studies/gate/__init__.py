@@ -1,0 +1,1 @@
+"""`bench gate`: a candidate against a baseline, measured now."""

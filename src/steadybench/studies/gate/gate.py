@@ -1,0 +1,193 @@
+"""A gate: for each point, pairs are added until the verdict is clear or the budget ends."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from steadybench.analysis.assemble import assemble
+from steadybench.analysis.metrics import definition
+from steadybench.analysis.verdicts import pairs, quality
+from steadybench.analysis.verdicts.contrast import contrast, output_difference
+from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Failure, Verdict
+from steadybench.config.experiment import Experiment
+from steadybench.core import redact, store
+from steadybench.core.files import write_atomically
+from steadybench.core.result import Notice, Rank, Result
+from steadybench.launchers.base import Launchers
+from steadybench.measure.session import Progress
+from steadybench.studies.bench.heat import Match
+from steadybench.studies.bench.player import Player, SideFailure
+from steadybench.studies.gate.sides import Matchup, notices
+from steadybench.studies.sweep import Observer, exclusive_device
+
+
+@dataclass
+class Limits:
+    budget: float  # seconds a point
+    hang_after: float
+    alternate: bool = False
+
+
+def _with_other_side(failure: SideFailure, players: dict[str, Player]) -> Iterator[SideFailure]:
+    """The sides start in random order, so one that has not run yet is tried too. The blame must not fall by chance."""
+    yield failure
+    for side, player in players.items():
+        if side != failure.side and not player.has_run:
+            try:
+                with player.playing(memory=False):
+                    pass
+            except SideFailure as other:
+                yield other
+
+
+class Gate:
+    """Fills `verdict` as it goes, so that whatever ends it, what has been found can be reported."""
+
+    def __init__(self, matchups: Sequence[Matchup], criteria: Criteria, limits: Limits, verdict: Verdict) -> None:
+        self._matchups, self._criteria, self._limits, self.verdict = matchups, criteria, limits, verdict
+        self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+        self.folder = self._folder_of(matchups[0])
+        for folder in dict.fromkeys(matchup.sides[CANDIDATE].folder for matchup in matchups):
+            store.check_writable(folder)
+
+    def _folder_of(self, matchup: Matchup) -> Path:
+        return matchup.sides[CANDIDATE].folder / "gates" / self._name
+
+    def run(self, launchers: Launchers, observer: Observer) -> None:
+        for number, matchup in enumerate(self._matchups, 1):
+            if len(self._matchups) > 1:
+                observer.tell(f"[{number}/{len(self._matchups)}] {matchup.label}")
+            folder = self._folder_of(matchup) / f"{number}-{matchup.sides[CANDIDATE].point()}"
+            with store.writing(folder):
+                folder.mkdir(parents=True)
+            refusals = {side: found.refusal for side, found in matchup.sides.items() if found.refusal}
+            self.verdict.failures += [Failure(matchup.label, s, "unsupported", why) for s, why in refusals.items()]
+            if not refusals:
+                with exclusive_device(matchup.sides[CANDIDATE], observer.progress):
+                    self._point(matchup, folder, launchers, observer)
+        self.verdict.account_for(self._criteria)
+        failed = {(failure.side, failure.status) for failure in self.verdict.failures}
+        self.verdict.refused = not self.verdict.comparisons and failed == {(side, "unsupported") for side in SIDES}
+
+    def _point(self, matchup: Matchup, folder: Path, launchers: Launchers, observer: Observer) -> None:
+        def players_of(sides: dict[str, Experiment]) -> dict[str, Player]:
+            logs, patience = {side: folder / f"{side}.log" for side in SIDES}, self._limits.hang_after
+            return {
+                side: Player(side, sides[side], launchers, logs[side], observer.progress, patience) for side in SIDES
+            }
+
+        criteria = self._criteria
+        scored = (matchup.evaluates or matchup.drifts) and bool(criteria.scores or not criteria.named)
+        played = bool(criteria.costs) or not (criteria.named or matchup.evaluates)
+        shares = len(self._matchups) * max(1, scored + played)  # scores and costs each get half of a point's share
+        place: dict[str, Any] = {"point": matchup.label, "folder": str(folder), "pairs": 0, "seconds": 0}
+        self.verdict.points.append(place)
+        if not scored and (matchup.evaluates or matchup.drifts):
+            key = "scenario=evaluation" if matchup.evaluates else "scenario.drift"
+            self.verdict.remarks_on(matchup.label)("not_applicable", f"{key} was not judged: --metric names no score.")
+        if scored:
+            if not (results := self._score(matchup, folder, players_of(matchup.sides))):
+                return
+            judged = max(1, len(quality.losses(criteria, results)))
+            quality.judge(self.verdict, matchup.label, results, criteria, shares * judged)
+            if not played:
+                contrast(self.verdict, matchup.label, *(vars(result) for result in results.values()))
+        if played:
+            self._play(matchup, place, players_of(matchup.timed), Evidence(matchup.label, criteria, shares), observer)
+
+    def _fail(self, matchup: Matchup, failure: SideFailure, player: Player) -> None:
+        message = redact.scrub(f"{failure} (Log: {player.log})")
+        self.verdict.failures.append(Failure(matchup.label, failure.side, failure.status, message))
+
+    def _score(self, matchup: Matchup, folder: Path, players: dict[str, Player]) -> dict[str, Result] | None:
+        """A score repeats, so one trial of each side is enough."""
+        results = {}
+        for side, player in players.items():
+            try:
+                results[side] = assemble(matchup.sides[side], [], [player.score()])
+            except SideFailure as failure:
+                self._fail(matchup, failure, player)
+                continue
+            path, data = folder / f"{side}.json", store.encode(results[side].to_dict())
+            with store.writing(path, rescue=data):
+                write_atomically(path, data)
+        if len(results) < len(players):
+            return None
+        self._pass_on_warnings(matchup, {side: result.trials[0]["ranks"] for side, result in results.items()})
+        return results
+
+    def _play(
+        self,
+        matchup: Matchup,
+        place: dict[str, Any],
+        players: dict[str, Player],
+        evidence: Evidence,
+        observer: Observer,
+    ) -> None:
+        limits, remark = self._limits, self.verdict.remarks_on(matchup.label)
+        named = [definition(name) for name in self._criteria.costs]
+        timed = all(s.latency for s in matchup.scenarios) and (not named or any(m.method for m in named))
+        memory = not named or any(metric.unit == "B" for metric in named)
+        apart = "--alternate was given" if limits.alternate else matchup.why_apart()
+        match = Match(list(players.values()), timed, memory, apart, remark)
+        seconds: list[float] = []  # of each pair, without what only the first one pays
+        pair_seconds = 0.0
+        try:
+            while not seconds or (not evidence.is_enough() and sum(seconds) + pair_seconds <= limits.budget):
+                pair = match.play()
+                pairs.save(Path(place["folder"]), len(seconds) + 1, pair)
+                evidence.add(pair)
+                self._pass_on_warnings(matchup, {side: pair["sides"][side]["ranks"] for side in SIDES})
+                if not seconds:
+                    self._contrast(matchup, pair, remark)
+                seconds.append(pair["seconds"] - (0 if seconds else sum(p.one_off_seconds for p in players.values())))
+                pair_seconds = median(seconds[1:] or seconds)
+                detail = f"pair {len(seconds)}, {sum(seconds):.0f} s of at most {limits.budget:g} s"
+                observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
+        except SideFailure as failure:
+            for found in sorted(_with_other_side(failure, players), key=lambda each: each.side):
+                self._fail(matchup, found, players[found.side])
+        finally:
+            self.verdict.comparisons += evidence.comparisons(pair_seconds)
+            place |= {"pairs": len(seconds), "seconds": sum(seconds)}
+            for message in evidence.hidden_slowdowns():
+                remark("means_disagree", message)
+
+    def _pass_on_warnings(self, matchup: Matchup, ranks: dict[str, list[Rank]]) -> None:
+        remark = self.verdict.remarks_on(matchup.label)
+        found: dict[str, list[Notice]] = {
+            side: [*notices(experiment), *(n for rank in ranks[side] for n in rank["warnings"])]
+            for side, experiment in matchup.sides.items()
+        }
+        for side in SIDES:
+            for notice in found[side]:
+                shared = all(notice in others for others in found.values())
+                remark(notice["code"], notice["message"] if shared else f"The {side}: {notice['message']}")
+
+    def _contrast(self, matchup: Matchup, pair: pairs.Pair, remark: Callable[[str, str], None]) -> None:
+        old, new = pair["sides"][BASELINE], pair["sides"][CANDIDATE]
+        facts: list[dict[str, Any]] = [
+            {**side["ranks"][0], "settings": side["settings"], "effective": side["ranks"][0]["effective"] | start}
+            for side in (old, new)
+            for start in [{"start_method": side["start_method"]}]
+        ]
+        contrast(self.verdict, matchup.label, *facts)
+        if matchup.evaluates:
+            shapes = ", ".join(f"{key} {size}" for key, size in facts[1]["effective"]["input_shapes"].items() if size)
+            remark("random_inputs", f"Times and memory are of forward calls on random inputs ({shapes}).")
+        if old["settings"] == new["settings"]:
+            remark("same_sides", "Both sides have the same settings, so this gate shows only the machine's noise.")
+        comparable = (
+            "output" in old and "output" in new and len({f["effective"].get("random_weights") for f in facts}) == 1
+        )
+        if comparable and (how := output_difference(old["output"], new["output"])):
+            remark(
+                "different_outputs",
+                f"The two sides produced different outputs: {how}. Check that the candidate is still correct.",
+            )

@@ -1,0 +1,68 @@
+"""Whether work that is already on disk still holds."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from steadybench.config.dataset import data_sources
+from steadybench.config.experiment import Experiment
+from steadybench.core import store
+from steadybench.core.errors import PointFailure, StoreError
+from steadybench.core.store import PointFolder
+from steadybench.launchers.base import Launchers, Report
+from steadybench.system import environment
+
+_BACKEND_KEYS = ("name", "model_kwargs", "device", "device_ids", "no_weights", "onnx_file")  # they decide what is seen
+
+
+class Resume:
+    def __init__(self, launchers: Launchers, report: Report, tell: Callable[[str], None]) -> None:
+        self._launchers = launchers
+        self._report = report
+        self._tell = tell
+        self._surroundings: dict[str, dict[str, Any] | None] = {}
+        self._told: set[str] = set()
+
+    def is_done(self, experiment: Experiment, folder: PointFolder) -> bool:
+        if not folder.result.exists():
+            return False
+        try:
+            result = store.read(folder.result)
+        except StoreError as error:
+            self._tell_once(f"{error} Its point is measured again, and the file is kept under another name.")
+            return False
+        return result.ok and self._holds(experiment, folder, result.environment)
+
+    def adopt_trials(self, experiment: Experiment, folder: PointFolder, run: str) -> None:
+        """Take over the finished trials of an interrupted point."""
+        for other in folder.unfinished_runs():
+            trials = folder.unfinished(other)
+            if trials and self._holds(experiment, folder, trials[0]["ranks"][0]["environment"]):
+                folder.adopt_unfinished(other, run)
+                return
+
+    def _holds(self, experiment: Experiment, folder: PointFolder, then: dict[str, Any]) -> bool:
+        now = self._now(experiment, folder)
+        if now is None:
+            return False
+        if changes := environment.differences(then, now):
+            self._tell_once(f"Stored results are measured again where these have changed: {', '.join(changes)}.")
+        return not changes
+
+    def _now(self, experiment: Experiment, folder: PointFolder) -> dict[str, Any] | None:
+        """Asked of a worker, since `launcher.python` and the rest decide what it sees, and once for all like points."""
+        backend = [getattr(experiment.backend, name, None) for name in _BACKEND_KEYS]
+        key = json.dumps([asdict(experiment.launcher), asdict(experiment.model), backend, data_sources(experiment)])
+        if key not in self._surroundings:
+            try:
+                with self._launchers.start(experiment, folder.log, self._report) as worker:
+                    self._surroundings[key] = worker.ask("steadybench.launchers.worker.surroundings")[0]
+            except PointFailure:
+                self._surroundings[key] = None  # the trial will meet the same failure, and record it
+        return self._surroundings[key]
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self._tell(message)

@@ -1,0 +1,150 @@
+"""Points → trials → results.
+
+The runner goes round the points, one trial of each at a time, so that the machine's drift falls on all of
+them alike. All that it knows between two trials is on disk, which is what lets a killed sweep resume.
+"""
+
+import random
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from steadybench.analysis.assemble import assemble, timestamp
+from steadybench.config.experiment import Experiment
+from steadybench.core import redact, store
+from steadybench.core.errors import PointFailure
+from steadybench.core.result import Rank, Result, Trial
+from steadybench.core.store import PointFolder
+from steadybench.launchers.base import Launchers, Report
+from steadybench.launchers.interpreter import devices_of
+from steadybench.measure.session import Progress
+from steadybench.studies.points import Plan, Point
+from steadybench.studies.resume import Resume
+
+
+class Observer:
+    """Told what happens, between timed calls."""
+
+    def begin(self, points: int, trials: int, kept: int) -> None:
+        """`trials` are still to be measured; `kept` points already have a result that holds."""
+
+    def trial(self, point: Point, number: int) -> None:
+        pass
+
+    def progress(self, event: Progress) -> None:
+        pass
+
+    def finished(self, point: Point, result: Result) -> None:
+        pass
+
+    def tell(self, message: str) -> None:
+        pass
+
+
+def exclusive_device(experiment: Experiment, report: Report) -> AbstractContextManager[None]:
+    if not experiment.launcher.waits_for_device:
+        return nullcontext()
+    waiting = Progress("waiting for the device", detail="another command is measuring into this output folder")
+    return store.holding_devices(experiment.folder, devices_of(experiment), lambda: report(waiting))
+
+
+def folder_of(experiment: Experiment) -> PointFolder:
+    return PointFolder(experiment.parent_folder, experiment.point())
+
+
+class Runner:
+    def __init__(self, plan: Plan, observer: Observer, launchers: Launchers) -> None:
+        self._plan = plan
+        self._observer = observer
+        self._launchers = launchers
+        self._resume = Resume(launchers, observer.progress, observer.tell)
+        self._run = uuid.uuid4().hex[:12]
+        self._finished: dict[int, Path] = {}
+
+    @property
+    def results(self) -> list[Path]:
+        """The result files of the points that have ended so far, in the plan's order."""
+        return [self._finished[position] for position in sorted(self._finished)]
+
+    def run(self) -> None:
+        for folder in self._plan.folders:
+            store.check_writable(folder)
+        pending = dict(self._still_to_do())
+        self._observer.begin(len(self._plan), sum(pending.values()), len(self._finished))
+        order, shuffler = list(pending), random.Random(0)
+        while order:
+            for position in order:
+                self._visit(position)
+            *others, last = order
+            order = [position for position in others if position not in self._finished]
+            shuffler.shuffle(order)
+            if last not in self._finished:  # never first, or two of its trials would be neighbours
+                order.insert(shuffler.randint(min(1, len(order)), len(order)), last)
+
+    def _still_to_do(self) -> Iterator[tuple[int, int]]:
+        """Each unfinished point's position, and the number of trials that it lacks."""
+        for position, point in zip(self._plan.positions, self._plan, strict=True):
+            experiment, done = point.experiment, 0
+            if experiment.resume and not experiment.refusal and (folder := folder_of(experiment)).path.exists():
+                if self._resume.is_done(experiment, folder):
+                    self._finished[position] = folder.result
+                    continue
+                done = max((len(folder.unfinished(run)) for run in folder.unfinished_runs()), default=0)
+            yield position, 0 if experiment.refusal else experiment.scenario.trials - done
+
+    def _visit(self, position: int) -> None:
+        """Give a point its next trial, and its result if that was the last."""
+        point = self._plan.source[position]
+        experiment, folder = point.experiment, folder_of(point.experiment)
+        waiting = Progress("waiting for another command on this point")
+        with folder.held(lambda: self._observer.progress(waiting), alone=not experiment.launcher.spans_nodes):
+            if experiment.refusal:
+                result = assemble(experiment, point.command, [], ("unsupported", experiment.refusal))
+                folder.save_failure(result)
+            elif experiment.resume and self._resume.is_done(experiment, folder):  # by another writer, meanwhile
+                self._finished[position] = folder.result
+                return
+            else:
+                if experiment.resume and not folder.unfinished(self._run):
+                    self._resume.adopt_trials(experiment, folder, self._run)
+                trials = folder.unfinished(self._run)
+                self._observer.trial(point, len(trials) + 1)
+                trials.append(self._trial(experiment, folder, first=not trials))
+                if trials[-1]["status"] == "ok" and len(trials) < experiment.scenario.trials:
+                    folder.save_unfinished(self._run, trials)
+                    return
+                result = assemble(experiment, point.command, trials)
+                folder.save(result)
+            self._finished[position] = folder.result
+            folder.drop_unfinished(self._run)
+        self._observer.finished(point, result)
+
+    def _trial(self, experiment: Experiment, folder: PointFolder, first: bool) -> Trial:
+        with exclusive_device(experiment, self._observer.progress):
+            trial = Trial(status="ok", error=None, started_at=timestamp(), seconds=0, start_method="", ranks=[])
+            started = time.monotonic()
+            try:
+                with self._launchers.start(experiment, folder.log, self._observer.progress) as worker:
+                    trial["start_method"] = worker.start_method
+                    trial["ranks"] = worker.ask("steadybench.launchers.worker.trial")
+            except PointFailure as failure:
+                trial["status"], trial["error"] = failure.status, redact.scrub(str(failure))
+            trial["seconds"] = time.monotonic() - started
+            if first and trial["status"] == "ok" and getattr(experiment.scenario, "profile", False):
+                self._add_profile(experiment, folder, trial["ranks"])
+        return trial
+
+    def _add_profile(self, experiment: Experiment, folder: PointFolder, ranks: list[Rank]) -> None:
+        """Whatever becomes of the profile, the trial's samples stand."""
+        try:
+            with self._launchers.start(experiment, folder.log, self._observer.progress) as worker:
+                where = {"folder": str(folder.path.absolute()), "name": store.unused_name("trace", time.time())}
+                for rank, found in zip(
+                    ranks, worker.ask("steadybench.engines.pytorch.profile.take", **where), strict=True
+                ):
+                    rank["profile"] = found
+        except PointFailure as failure:
+            message = redact.scrub(f"The point was measured, but it has no profile. {failure}")
+            ranks[0]["warnings"].append({"code": "no_profile", "message": message})

@@ -1,0 +1,159 @@
+"""What the report keeps of each result, and which results did the same work."""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+from steadybench.analysis.efficiency import bounds
+from steadybench.analysis.rows import Row, latency_metric, varying_keys
+from steadybench.core.result import Result
+from steadybench.views import units
+from steadybench.views.sweep import setting_text, short_names
+
+LATENCY = "latency"  # that of the point's own method
+_MODEL = re.compile(r"model\..*|backend\.model_kwargs\.(?!trust_remote_code).*")
+# The rest of a scenario's keys only say how long, and how, to measure.
+_INPUTS = re.compile(
+    r"machine|backend\.task|scenario\.(?!(trials|warmup_runs|iterations|duration|latency|memory|efficiency|profile"
+    r"|energy|drift|metrics)$).*"
+)
+_AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.input_shapes.")
+
+Key = TypeVar("Key")
+
+
+class Figure(NamedTuple):
+    value: float
+    low: float | None  # the 95% interval of several trials, or where most samples of one lie
+    high: float | None
+    unit: str
+
+
+class Work(NamedTuple):
+    """Points are rivals only if all of this is equal: less work is not a better setting."""
+
+    model: str
+    inputs: str  # and the kind of machine
+    batch: int | None
+
+    @classmethod
+    def of(cls, result: Result, machine: str) -> Self:
+        def text(data: Any) -> str:
+            return sys.intern(json.dumps(data, sort_keys=True))
+
+        settings, effective = result.settings, result.effective
+        shapes = dict(effective.get("input_shapes") or {})
+        batch = shapes.pop("batch_size", None)
+        asked = {k: v for k, v in settings.items() if _INPUTS.fullmatch(k) and not k.startswith(_AS_RAN)}
+        ran = [effective.get(key) for key in ("task", "method", "new_tokens")]
+        model = {key: value for key, value in settings.items() if _MODEL.fullmatch(key)}
+        return cls(text(model), text([asked, shapes, ran, machine]), batch and int(batch))
+
+
+@dataclass(slots=True)
+class Entry:
+    row: Row
+    created_at: str
+    work: Work
+    machine: str
+    figures: dict[str, Figure]
+    bounds: dict[str, str]
+    number: int = 0
+    scored: "Entry | None" = field(default=None, repr=False, compare=False)  # the point that its scores come from
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        figures = {}
+        for name, metric in result.metrics.items():
+            if metric["value"] is not None:
+                low, high = metric.get("interval") or units.spread(metric) or (None, None)
+                figures[sys.intern(name)] = Figure(metric["value"], low, high, sys.intern(metric["unit"]))
+        row = Row.of(result)
+        if row.latency.get("value") is not None:
+            if min([row.latency["value"], *row.latency.get("trial_values", ())]) <= 0:
+                raise ValueError("a call takes time")
+            figures[LATENCY] = figures[latency_metric(result)]
+        machine = str(result.environment.get("cpu", {}).get("model", "unknown"))
+        limits = bounds(result) if result.ok else {}
+        entry = cls(row, result.created_at, Work.of(result, machine), machine, figures, limits)
+        entry.scored = entry if entry.scores else None
+        return entry
+
+    @property
+    def scores(self) -> list[str]:
+        return [name for name in self.figures if name.startswith("quality.")]
+
+    def per_sample(self) -> "Entry":
+        """With its latency divided among the samples of its batch."""
+        size = self.work.batch or 1
+        latency = {k: [x / size for x in v] if isinstance(v, list) else v / size for k, v in self.row.latency.items()}
+        return replace(self, row=replace(self.row, latency=latency))
+
+
+def grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return groups
+
+
+def _variant(entry: Entry) -> str:
+    settings = entry.row.settings.items()
+    return json.dumps({k: v for k, v in settings if not k.startswith(("scenario.", "launcher."))}, sort_keys=True)
+
+
+def _share_scores(entries: list[Entry]) -> None:
+    """A timed point takes the scores of the one evaluation of the same model and settings, if there is just one."""
+    for alike in grouped(entries, _variant).values():
+        evaluations = [entry for entry in alike if entry.scores and LATENCY not in entry.figures]
+        for entry in alike if len(evaluations) == 1 else ():
+            if LATENCY in entry.figures and not entry.scores:
+                entry.figures |= {name: evaluations[0].figures[name] for name in evaluations[0].scores}
+                entry.scored = evaluations[0]
+
+
+def _tell_apart(entries: list[Entry]) -> None:
+    """Where the settings do not say all that differs, the machine and the output folder count as settings."""
+    if len({entry.machine for entry in entries}) > 1:
+        for entry in entries:
+            entry.row.settings["machine"] = entry.machine
+    if len({json.dumps(entry.row.settings, sort_keys=True) for entry in entries}) < len(entries):
+        for entry in entries:
+            entry.row.settings["folder"] = str(entry.row.path and entry.row.path.parent.parent)
+
+
+def order(value: Any) -> tuple[int, float, str]:
+    """Of a setting's values: unset, then numbers by size, then words."""
+    if value is None:
+        return 0, 0, ""
+    return (1, value, "") if isinstance(value, int | float) else (2, 0, json.dumps(value))
+
+
+class Points:
+    """All the entries, numbered in the order of their settings unless they are `in_order`, and the words for them."""
+
+    def __init__(self, entries: list[Entry], in_order: bool = False) -> None:
+        _tell_apart(entries)
+        _share_scores(entries)
+        keys = varying_keys([entry.row for entry in entries])
+        self.work_keys = [key for key in keys if _MODEL.fullmatch(key) or _INPUTS.fullmatch(key)]
+        self.keys = [*self.work_keys, *(key for key in keys if key not in self.work_keys)]
+        self.names = dict(zip(self.keys, short_names(self.keys), strict=True))
+        self.all = list(entries)
+        if not in_order:
+            self.all.sort(key=lambda entry: [order(entry.row.setting(key)) for key in self.keys])
+        for number, entry in enumerate(self.all, 1):
+            entry.number = number
+        self.ok = [entry for entry in self.all if entry.row.status == "ok"]
+
+    def differing(self, entries: Sequence[Entry]) -> list[str]:
+        return [key for key in self.keys if len({order(entry.row.setting(key)) for entry in entries}) > 1]
+
+    def label(self, entry: Entry, keys: Sequence[str] | None = None) -> str:
+        values = {key: entry.row.setting(key) for key in (self.keys if keys is None else keys)}
+        said = [f"{self.names[key]}={setting_text(value)}" for key, value in values.items() if value is not None]
+        return ", ".join(said or [f"{self.names[key]} unset" for key in values])

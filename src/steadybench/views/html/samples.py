@@ -1,0 +1,84 @@
+"""A point's raw samples, made small enough to draw."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from steadybench.analysis.definition import slowest_calls
+from steadybench.analysis.metrics import latencies
+from steadybench.core import stats
+from steadybench.core.result import Call, Rank, Result
+
+_MOST_BINS = 40
+_WIDE = 5  # a ratio of the slowest call to the fastest, past which the bins widen geometrically
+
+
+def _short(values: Sequence[float]) -> list[float]:
+    return [float(f"{value:.4g}") for value in values]
+
+
+def thinned(values: Sequence[float], most: int) -> list[int]:
+    """The positions to draw: all of them, or the lowest and the highest of each stretch."""
+    if len(values) <= most:
+        return list(range(len(values)))
+    step = math.ceil(len(values) / max(1, most // 2))
+    stretches = (range(start, min(start + step, len(values))) for start in range(0, len(values), step))
+    return sorted({pick(stretch, key=values.__getitem__) for stretch in stretches for pick in (min, max)})
+
+
+def _warmup(ranks: list[Rank]) -> list[float]:
+    each = ([rank["first_call"]["latency"], *rank["warmup"]] for rank in ranks)
+    return [max(times) for times in zip(*each, strict=True)]
+
+
+def _timeline(trials: list[list[Rank]], most: int) -> dict[str, Any]:
+    """The trials end to end, each as its warm-up, first call included, and then its timed calls."""
+    phases = [(warm, times) for r in trials for warm, times in ((True, _warmup(r)), (False, latencies(r)))]
+    total, start, drawn = sum(len(times) for _, times in phases), 1, []
+    for warm, times in phases:
+        kept = thinned(times, max(2, most * len(times) // total))
+        calls, seconds = [start + index for index in kept], _short([times[index] for index in kept])
+        drawn.append({"warm": warm, "from": start, "to": start + len(times) - 1, "x": calls, "y": seconds})
+        start += len(times)
+    return {"phases": drawn, "total": total}
+
+
+def _histogram(times: list[float]) -> dict[str, Any]:
+    low, high = min(times), max(times)
+    is_wide = high > _WIDE * low
+    scale, back = (math.log, math.exp) if is_wide else (float, float)
+    bins = min(_MOST_BINS, math.ceil(2 * math.sqrt(len(times)))) if high > low else 1
+    width = (scale(high) - scale(low)) / bins or low / 100
+    counts = Counter(min(bins - 1, int((scale(time) - scale(low)) / width)) for time in times)
+    edges = [float(f"{back(scale(low) + index * width):.6g}") for index in range(bins + 1)]
+    return {"edges": edges, "counts": [counts[index] for index in range(bins)], "log": is_wide}
+
+
+def _tokens(calls: list[Call], most: int) -> dict[str, Any] | None:
+    """The wait for each token after the first: its median over the calls, and the band that holds most of them."""
+    gaps = ([b - a for a, b in pairwise(call["token_times"])] for call in calls if call.get("token_times"))
+    by_token = [sorted(waits) for waits in zip(*gaps, strict=False)]
+    if not by_token:
+        return None
+    medians = [stats.percentile(waits, 0.5) for waits in by_token]
+    kept, tail = thinned(medians, most), 0.1 if len(by_token[0]) >= 10 else 0
+    low, high = (_short([stats.percentile(by_token[i], share) for i in kept]) for share in (tail, 1 - tail))
+    x, y = [index + 2 for index in kept], _short([medians[index] for index in kept])
+    return {"x": x, "y": y, "low": low, "high": high, "total": len(by_token), "percentiles": bool(tail)}
+
+
+def charts(result: Result, most: int) -> dict[str, Any] | None:
+    """`most` is about the number of marks in a chart. The histogram counts every call."""
+    trials = [trial["ranks"] for trial in result.trials if trial["status"] == "ok" and trial["ranks"][0].get("calls")]
+    if not trials:
+        return None
+    calls = [call for ranks in trials for call in slowest_calls(ranks)]
+    times = [call["latency"] for call in calls]
+    return {
+        "median": stats.percentile(sorted(times), 0.5),
+        "timeline": _timeline(trials, most),
+        "histogram": _histogram(times),
+        "tokens": _tokens(calls, most // 2),
+    }

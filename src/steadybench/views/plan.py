@@ -1,0 +1,86 @@
+"""The points of a plan as a table, with what each will need."""
+
+from steadybench.analysis.rows import Row, varying_keys
+from steadybench.studies.plan.estimates import Estimate
+from steadybench.studies.plan.fit import Fit
+from steadybench.studies.points import Plan
+from steadybench.views import units
+from steadybench.views.document import Document, Line, Table
+from steadybench.views.sweep import footnotes, setting_text, short_names
+
+Sizes = dict[int, tuple[Estimate, Fit]]  # by the point's number; one that is refused has none
+
+_HEADERS = {"parameters": "parameters", "weights": "weights", "cache": "KV cache"}
+_STYLES = {"no": "red", "tight": "yellow", "offloaded": "yellow"}
+_VERDICTS = {
+    "no": ("will not fit", "more than {room}. Use a smaller dtype, batch or length, or quantize."),
+    "tight": ("tight", "which leaves little of {room} for activations and libraries."),
+    "offloaded": ("offloaded", "more than {room}, so backend.device_map will offload a part, and calls will be slow."),
+}
+_MOST_LISTED = 12
+
+
+def _cells(estimate: Estimate, fit: Fit) -> list[str]:
+    sizes = (estimate.weights, estimate.cache)
+    return [
+        "unknown" if estimate.parameters is None else f"{estimate.parameters:,}",
+        *("unknown" if size is None else units.quantity(size, "B") if size else "none" for size in sizes),
+        fit.verdict,
+    ]
+
+
+def _where(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
+    return f" (#{', '.join(map(str, numbers[:_MOST_LISTED]))}{more})"
+
+
+def _fit_lines(sizes: Sizes) -> Document:
+    groups: dict[tuple[str, str, int], list[int]] = {}
+    for number, (_, fit) in sizes.items():
+        if fit.verdict in _VERDICTS:
+            groups.setdefault((fit.verdict, fit.place, fit.room), []).append(number)
+    lines: Document = []
+    for (verdict, place, room), numbers in groups.items():
+        needs = [sizes[number][1].need for number in numbers]
+        need = " to ".join(dict.fromkeys(units.quantity(pick(needs), "B") for pick in (min, max)))
+        tag, ending = _VERDICTS[verdict]
+        text = f"Weights and cache take {need}, " + ending.format(room=f"{place} ({units.quantity(room, 'B')})")
+        lines.append(Line(text, f"bold {_STYLES[verdict]}", tag + _where(numbers)))
+    return lines
+
+
+def _notes(sizes: Sizes) -> Document:
+    groups: dict[str, list[int]] = {}
+    for number, (estimate, fit) in sizes.items():
+        texts = list(estimate.caveats)
+        for reason in dict.fromkeys(estimate.unknown.values()):
+            names = [_HEADERS[name] for name, why in estimate.unknown.items() if why == reason]
+            subject = "The model's size" if "parameters" in names else f"The size of the {' and '.join(names)}"
+            texts.append(f"{subject} is unknown, because {reason.replace('The ', 'the ', reason.startswith('The '))}.")
+        if fit.verdict == "unknown" and fit.place:
+            texts.append(f"Whether it fits is unknown, because {fit.place}.")
+        for text in texts:
+            groups.setdefault(text, []).append(number)
+    return [Line(text, "cyan", f"note{_where(numbers)}") for text, numbers in groups.items()]
+
+
+def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
+    keys = varying_keys(rows) or [key for key in rows[0].settings if not key.endswith(".name") or "quant" in key]
+    figures = [*_HEADERS.values(), "fits"] if sizes else []
+    table = Table(["#", *short_names(keys), *figures, "state"], "r" + "l" * len(keys) + "rrrl"[: len(figures)] + "l")
+    for number, row in enumerate(rows, 1):
+        cells = _cells(*sizes[number]) if number in sizes else [""] * len(figures)
+        table.rows.append([str(number), *(setting_text(row.setting(key)) for key in keys), *cells, row.status])
+        if number in sizes and (style := _STYLES.get(sizes[number][1].verdict)):
+            table.styles[number - 1] = style
+    folders = ", ".join(map(str, checked.folders))
+    title = f"{units.counted(len(checked), 'point')}, {units.counted(checked.trials, 'trial')}, into {folders}"
+    closing = []
+    if any((rows[number - 1].setting("launcher.nproc_per_node") or 1) > 1 for number in sizes):
+        closing.append("With several ranks, the weights and the cache are those of one rank.")
+    if checked.repeats:
+        closing.append(f"left out {units.counted(checked.repeats, 'point')} equal to an earlier one.")
+    if any(row.status == "has a result" for row in rows):
+        closing.append("resume=true skips a point whose result is ok and still holds.")
+    notes = [*_fit_lines(sizes), *footnotes(rows), *_notes(sizes), *(Line(text, "cyan", "note") for text in closing)]
+    return [Line(title, "bold"), Line(), table, Line(), *notes]

@@ -1,0 +1,134 @@
+"""Progress on standard error. It is drawn only when an event comes, while the worker waits, never by a timer."""
+
+import time
+from typing import Self, TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from steadybench.analysis.rows import latency_metric
+from steadybench.core import redact
+from steadybench.core.result import Result
+from steadybench.measure.session import Progress
+from steadybench.studies.points import Point
+from steadybench.studies.sweep import Observer
+from steadybench.views import units
+from steadybench.views.document import printable
+
+_BAR = 24
+
+
+class PlainProgress(Observer):
+    """A line for each step of a single trial, or for each point of a sweep."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._points = self._trials = 1
+        self._ended = self._begun = 0
+        self._first_work: float | None = None
+        self._phase = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        pass
+
+    def tell(self, message: str) -> None:
+        print(printable(redact.scrub(message)), file=self._stream, flush=True)
+
+    def begin(self, points: int, trials: int, kept: int) -> None:
+        self._points, self._trials, self._ended = points, trials, kept
+        if kept:
+            self.tell(f"Resuming: {kept} of {units.counted(points, 'point')} already measured.")
+
+    def trial(self, point: Point, number: int) -> None:
+        self._begun += 1
+        self._point, self._number = point, number
+        if point.experiment.scenario.trials > 1:
+            self._announce(f"{point.label} trial {number} of {point.experiment.scenario.trials}".strip())
+
+    def _announce(self, message: str) -> None:
+        self.tell(message)
+
+    def progress(self, event: Progress) -> None:
+        if self._first_work is None and event.phase == "loading":  # imports and downloads do not recur
+            self._first_work = time.monotonic()
+        slow = event.phase.startswith(("downloading", "waiting"))
+        if event.phase != self._phase and (slow or (self._points == 1 and self._trials <= 1)):
+            self._announce(f"{event.phase} ...")
+        self._phase = event.phase
+
+    def _time_left(self, done: int) -> str:
+        if not done or self._first_work is None or done >= self._trials:
+            return ""
+        return f"about {units.duration((time.monotonic() - self._first_work) / done * (self._trials - done))} left"
+
+    def finished(self, point: Point, result: Result) -> None:
+        self._ended += 1
+        if result.trials:  # a point that failed early gives up its other trials
+            self._trials -= point.experiment.scenario.trials - len(result.trials)
+        if self._points > 1:
+            latency = result.value(latency_metric(result))
+            parts = [result.status, units.quantity(latency, "s") if latency else "", self._time_left(self._begun)]
+            line = f"[{self._ended}/{self._points}] {point.label}: {', '.join(filter(None, parts))}"
+            (self._announce if result.ok else self.tell)(line)
+
+
+def _bar(share: float) -> Text:
+    filled = round(_BAR * min(1, share))
+    return Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR - filled), "bright_black"))
+
+
+class LiveProgress(PlainProgress):
+    """Bars that are redrawn in place, and cleared at the end."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream)
+        self._live = Live(
+            console=Console(file=stream),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._left = ""
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._live.stop()
+
+    def tell(self, message: str) -> None:
+        self._live.console.print(Text(printable(redact.scrub(message))))
+
+    def _announce(self, message: str) -> None:
+        pass
+
+    def trial(self, point: Point, number: int) -> None:
+        self._left = self._time_left(self._begun)
+        super().trial(point, number)
+
+    def progress(self, event: Progress) -> None:
+        super().progress(event)
+        lines = []
+        if self._begun and self._trials > 1:
+            overall = f"trial {self._begun} of {self._trials}"
+            done = _bar((self._begun - 1) / self._trials)
+            lines += [
+                Text.assemble(f"{overall:<20}", done, f" {self._left}"),
+                Text(printable(self._point.label), "dim"),
+            ]
+        bar = _bar(event.done / event.total) if event.total else ""
+        lines.append(Text.assemble((f"{event.phase + ' ':<20}", "bold"), bar, " " * bool(bar), printable(event.detail)))
+        for line in lines:
+            line.no_wrap, line.overflow = True, "ellipsis"
+        self._live.update(Group(*lines), refresh=True)
+
+
+def progress_on(stream: TextIO) -> PlainProgress:
+    live = stream.isatty() and not Console(file=stream).is_dumb_terminal
+    return LiveProgress(stream) if live else PlainProgress(stream)

@@ -1,0 +1,53 @@
+"""A point's scores and drift."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from steadybench.analysis.quality import METRICS, SHARES, records
+from steadybench.core.result import Result
+from steadybench.views import units
+from steadybench.views.document import Document, Line, Table
+
+
+def figure(name: str, value: float) -> str:
+    """One value of the metric `name`."""
+    if name in SHARES:
+        return f"{value:.2%}"
+    if 0 < abs(value) < 1e-4 or abs(value) >= 1e6:
+        return f"{value:.1e}"
+    return (
+        units.quantity(value, "", 3 if name in ("quality.kl", "quality.output_error") else 4).strip() if value else "0"
+    )
+
+
+def _origin(record: dict[str, Any]) -> Iterator[str]:
+    examples = units.counted(record["examples"], "example")
+    if record["kind"] == "drift":
+        yield f"Drift from the float32 model on {record['data']} ({examples})"
+        return
+    of = f" of {record['available']:,}" if record["available"] != record["examples"] else ""
+    labels = f" → {record['label_column']}" if "label_column" in record else ""
+    yield f"{record['data']}, {record['split']}: {examples}{of} · {' + '.join(record['inputs'])}{labels}"
+    if renamed := [f"{own} → {name}" for own, name in record.get("labels", {}).items() if own.lower() != name.lower()]:
+        yield f"Labels: {', '.join(renamed)}"
+    if record["kind"].endswith("classes") and record["scores"].keys() & {"f1", "precision", "recall"}:
+        over = f"of the label {record['positive']}" if "positive" in record else "means over the labels"
+        yield f"F1, precision and recall are {over}"
+
+
+def describe(result: Result) -> Document:
+    found = records(result.trials)
+    if not found:
+        return []
+    table, missing = Table(["Score", "Value", "95% interval"], "lrr"), []
+    for name, metric in result.metrics.items():
+        if not name.startswith("quality."):
+            continue
+        label = METRICS[name].label if name in METRICS else name
+        if metric["value"] is None:
+            missing.append(Line(f"{label} is unavailable, because {metric['unavailable']}.", "cyan", "note"))
+        else:
+            bounds = " – ".join(figure(name, bound) for bound in metric.get("interval", ()))
+            table.rows.append([label, figure(name, metric["value"]), bounds])
+    scores: Document = [Line(), table] if table.rows else []
+    return [*map(Line, _origin(found[0])), *scores, *missing, Line()]

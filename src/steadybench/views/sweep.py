@@ -1,0 +1,147 @@
+"""Many results as one table that shows only the keys that vary."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from steadybench.analysis import quality as scores
+from steadybench.analysis.metrics import METRICS
+from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Row, places, varying_keys
+from steadybench.core.result import Notice
+from steadybench.views import quality, units
+from steadybench.views.document import Document, Line, Table
+from steadybench.views.point import notice_line
+
+_COLUMNS = {
+    "generate.ttft": "first token",
+    "generate.throughput": "tokens/s",
+    "forward.throughput": "samples/s",
+    "memory.weights": "weights",
+    "memory.peak": "peak",
+    "memory.device_peak": "GPU peak",
+    **{name: name.removeprefix("quality.").replace("_", " ") for name in scores.METRICS},
+    "quality.kl": "KL",
+}
+_WHERE_THERE_IS_ROOM = {"efficiency.mfu": "MFU", "efficiency.mbu": "MBU"}
+_ROOM = 120  # characters
+_LONGEST_VALUE = 40
+_MOST_LISTED = 12
+
+Column = tuple[str, str, Callable[[int], str]]  # its header, its alignment, and each row's cell
+
+
+def setting_text(value: Any) -> str:
+    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    half = _LONGEST_VALUE // 2
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def short_names(keys: Sequence[str]) -> list[str]:
+    """Each key by its last part, where that is enough to tell it from the others."""
+    names = {key: "model" if key == "model.name_or_path" else key.removesuffix(".name").split(".")[-1] for key in keys}
+    taken = Counter(names.values())
+    return [name if taken[name] == 1 else key for key, name in names.items()]
+
+
+def _figure(row: Row, name: str) -> str:
+    value = row.values.get(name)
+    if value is None:
+        return "n/a" if name in row.values else ""
+    if name in scores.METRICS:
+        return quality.figure(name, value)
+    unit = METRICS[name].unit if name in METRICS else "s"
+    return units.quantity(value, unit).removesuffix(f" {unit}" if "/" in unit else "")
+
+
+def _latency(row: Row) -> str:
+    if not (value := row.latency.get("value")):
+        return ""
+    text = units.quantity(value, "s", units.digits_for(row.latency))
+    if "interval" in row.latency:
+        text += f" ±{(row.latency['interval'][1] - row.latency['interval'][0]) / 2 / value:.0%}"
+    return text
+
+
+def _where(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
+    return f" (#{', '.join(map(str, numbers[:_MOST_LISTED]))}{more})"
+
+
+def footnotes(rows: list[Row]) -> Document:
+    failures: dict[tuple[str, str], list[int]] = {}
+    notices: dict[str, tuple[Notice, list[int]]] = {}
+    for number, row in enumerate(rows, 1):
+        if row.error is not None:
+            failures.setdefault((row.status, row.error), []).append(number)
+        for notice in row.warnings:
+            kind = notice["message"] if notice["code"] == "not_applicable" else notice["code"]
+            notices.setdefault(kind, (notice, []))[1].append(number)
+    lines: Document = []
+    for (status, message), numbers in failures.items():
+        path = rows[numbers[0] - 1].path
+        log = f" Log: {path.with_name('worker.log')}" if path and status != "unsupported" else ""
+        lines.append(Line(message + log, "bold red", status + _where(numbers)))
+    for notice, numbers in notices.values():
+        example = f"In #{numbers[0]}: " if len(numbers) > 1 and notice["code"] != "not_applicable" else ""
+        lines.append(notice_line({**notice, "message": example + notice["message"]}, _where(numbers)))
+    spawned = [number for number, row in enumerate(rows, 1) if row.start_method == "spawn"]
+    if spawned and any(row.start_method == "forkserver" and row.values.get("memory.peak") for row in rows):
+        text = "These were spawned and others forked, which alone makes their peak higher. Set launcher.start_method."
+        lines.append(Line(text, "cyan", f"note{_where(spawned)}"))
+    return lines
+
+
+def _noise_note(rows: list[Row]) -> Line:
+    if all("trial_values" in row.latency for row in rows if row.latency):
+        return Line("≈ marks latencies that the trials cannot tell apart at 95%; ± is the 95% interval.", "dim")
+    return Line(
+        f"≈ marks latencies that overlap or lie within {SINGLE_TRIAL_NOISE:.0%}, as two runs of one point can. "
+        "scenario.trials=5 tells finer.",
+        "dim",
+    )
+
+
+def _width(columns: list[Column], rows: int) -> int:
+    return sum(max(len(header), *map(len, map(cell, range(rows)))) + 2 for header, _, cell in columns)
+
+
+def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence[str] = ()) -> Document:
+    """`keys` are the settings to show; by default, those that vary. `extra` are more metrics to show."""
+    keys = varying_keys(rows) if keys is None else keys
+    ranking = places(rows) if len(rows) > 1 else {}
+    wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, "forward.latency", "generate.latency")}
+    # A score without a value is itself a finding.
+    present = {
+        name for row in rows for name, value in row.values.items() if value is not None or name in scores.METRICS
+    }
+    figures = [name for name in wanted if name in present]
+
+    def rank(index: int) -> str:
+        return f"{'≈' * ranking[index][1]}{ranking[index][0]}" if index in ranking else ""
+
+    columns: list[Column] = [("#", "r", lambda i: str(i + 1))]
+    for key, name in zip(keys, short_names(keys), strict=True):
+        columns.append((name, "l", lambda i, key=key: setting_text(rows[i].setting(key))))  # type: ignore[misc]
+    if any(row.status != "ok" for row in rows):
+        columns.append(("status", "l", lambda i: rows[i].status))
+    if any(row.latency for row in rows):
+        columns.append(("latency", "r", lambda i: _latency(rows[i])))
+    if ranking:
+        columns.append(("rank", "r", rank))
+    for name in figures:
+        columns.append((wanted[name], "r", lambda i, name=name: _figure(rows[i], name)))  # type: ignore[misc]
+    for name, header in _WHERE_THERE_IS_ROOM.items():
+        if name in present and name not in wanted and _width(columns, len(rows)) + len(header) + 4 <= _ROOM:
+            columns.append((header, "r", lambda i, name=name: _figure(rows[i], name)))  # type: ignore[misc]
+    table = Table([header for header, _, _ in columns], "".join(side for _, side, _ in columns))
+    for index, row in enumerate(rows):
+        table.rows.append([cell(index) for _, _, cell in columns])
+        if row.status != "ok" or ranking.get(index, (0,))[0] == 1:
+            table.styles[index] = "green" if row.status == "ok" else "red"
+    statuses = ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in rows).items())
+    models = {row.setting("model.name_or_path") or row.setting("model.name") for row in rows}
+    title = f"{models.pop()}: " if len(models) == 1 else ""
+    noise = [_noise_note(rows)] if any(shared for _, shared in ranking.values()) else []
+    heading = Line(f"{title}{units.counted(len(rows), 'point')} ({statuses})", "bold")
+    return [heading, Line(), table, Line(), *noise, *footnotes(rows)]

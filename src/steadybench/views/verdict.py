@@ -1,0 +1,132 @@
+"""A verdict as a document: the conclusion, the table, what differs, and the reasons to doubt it."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from steadybench.analysis.metrics import definition
+from steadybench.analysis.quality import SHARES
+from steadybench.analysis.verdicts.criteria import is_score
+from steadybench.analysis.verdicts.verdict import Comparison, Verdict
+from steadybench.views import units
+from steadybench.views.document import Document, Line, Table
+from steadybench.views.quality import figure
+
+_STYLES = {"regression": "red", "inconclusive": "yellow", "improvement": "green", "pass": ""}
+_NOTES = ("not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs")
+_WIDEST_CELL = 60
+_MOST_NAMED = 3
+
+
+def _percent(change: float) -> str:
+    if change >= 99:
+        return "over 100×"
+    return "0.0%" if abs(change) < 0.0005 else f"{change:+.{0 if abs(change) >= 1 else 1}%}"
+
+
+def _headline(verdict: Verdict) -> Line:
+    counts = Counter(comparison.verdict for comparison in verdict.comparisons)
+    parts = [f"the {side} failed to run" for side in dict.fromkeys(failure.side for failure in verdict.failures)]
+    if verdict.failures and all(failure.status == "missing" for failure in verdict.failures):
+        parts = [f"the candidate lacks {units.counted(len(verdict.failures), 'point')}"]
+    parts += ["interrupted"] * verdict.interrupted
+    words = {
+        "regression": "worse",
+        "inconclusive": "undecided",
+        "improvement": "better",
+        "pass": "within the threshold",
+    }
+    parts += [f"{units.counted(counts[kind], 'metric')} {word}" for kind, word in words.items() if counts[kind]]
+    style = f"bold {_STYLES[verdict.verdict] or 'green'}"
+    return Line(f"{verdict.verdict.capitalize()}: {', '.join(parts) or 'nothing was judged'}", style)
+
+
+def _value(found: Comparison, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return figure(found.metric, value) if is_score(found.metric) else units.quantity(value, found.unit)
+
+
+def _threshold(found: Comparison) -> str:
+    if found.bound is not None:
+        return f"at {'least' if definition(found.metric).higher_is_better else 'most'} {_value(found, found.bound)}"
+    if found.allowed is not None and found.metric in SHARES:
+        return f"{100 * found.threshold:.3g}% ({100 * found.allowed:.3g} pt)"
+    return f"{100 * found.threshold:g}%"
+
+
+def _row(found: Comparison) -> list[str]:
+    return [
+        found.metric,
+        _value(found, found.baseline),
+        _value(found, found.candidate),
+        "-" if found.change is None else _percent(found.change),
+        " to ".join(map(_percent, found.interval)) if found.interval else "-",
+        _threshold(found),
+        units.counted(found.count, "example") if found.count and is_score(found.metric) else str(found.count or "-"),
+        found.verdict,
+    ]
+
+
+def _table(verdict: Verdict, counted: str, several: bool) -> Table:
+    headers = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Threshold", counted, "Verdict"]
+    table = Table(["Point"] * several + headers, "l" * several + "lrrrrrrl")
+    for index, found in enumerate(verdict.comparisons):
+        table.rows.append([found.point] * several + _row(found))
+        table.styles[index] = _STYLES[found.verdict]
+    return table
+
+
+def _cells(*values: Any) -> list[str]:
+    """Long values lose the start that they share, so that what differs stays in view."""
+    texts = ["-" if v is None else v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+    shared = len(os.path.commonprefix(texts)) - 20  # noqa: RUF071
+    if shared > 0 and max(map(len, texts)) > _WIDEST_CELL:
+        texts = [f"…{text[shared:]}" for text in texts]
+    return [text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 1]}…" for text in texts]
+
+
+def _once(entries: Iterable[tuple[str, tuple[str, ...]]], points: set[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each distinct entry once, with the points that it holds for, unless that is all of them."""
+    where: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
+    for point, entry in entries:
+        where[entry][point] = None
+    for entry, names in where.items():
+        more = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        everywhere = points <= names.keys() or "" in names
+        yield "" if everywhere else f" [{'; '.join(list(names)[:_MOST_NAMED])}{more}]", entry
+
+
+def _reasons(verdict: Verdict) -> Iterator[tuple[str, tuple[str, ...]]]:
+    metrics = defaultdict(list)
+    for found in verdict.comparisons:
+        if found.reason:
+            metrics[found.point, found.verdict, found.reason].append(found.metric)
+    for (point, kind, reason), names in metrics.items():
+        yield point, (kind if kind == "inconclusive" else "note", f"{', '.join(names)}: {reason}")
+
+
+def describe(verdict: Verdict, counted: str) -> Document:
+    """`counted` heads the column that says how much data there is."""
+    points = {entry.point for entry in verdict.comparisons} | {entry.point for entry in verdict.failures}
+    points.discard("")
+    report: Document = [
+        _headline(verdict),
+        Line(verdict.baseline or "no overrides", tag="baseline"),
+        Line(verdict.candidate or "no overrides", tag="candidate"),
+    ]
+    if verdict.comparisons:
+        report += [Line(), _table(verdict, counted, len(points) > 1)]
+    differences = ((d.point, (d.key, *_cells(d.baseline, d.candidate))) for d in verdict.differences)
+    if rows := [[key + where, old, new] for where, (key, old, new) in _once(differences, points)]:
+        report += [Line(), Table(["What differs", "Baseline", "Candidate"], "lll", [*rows])]
+    remarks = [
+        *((f.point, ("failed", f"The {f.side} ({f.status}): {f.message}")) for f in verdict.failures),
+        *_reasons(verdict),
+        *((r.point, ("note" if r.code in _NOTES else "warning", r.message)) for r in verdict.warnings),
+    ]
+    styles = {"failed": "bold red", "note": "dim"}
+    lines = [Line(text + where, styles.get(tag, "yellow"), tag) for where, (tag, text) in _once(remarks, points)]
+    return [*report, *[Line()] * bool(lines), *lines]
