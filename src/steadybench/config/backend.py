@@ -4,13 +4,16 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.schema import Group, option
 from steadybench.config.tasks import task_name
 from steadybench.config.values import at_least, index_list, one_of
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Notice
+
+if TYPE_CHECKING:
+    from steadybench.config.experiment import Experiment
 
 # Loader arguments that have a key of their own, which the rules and the labels rely on.
 _OWN_KEYS = {
@@ -65,6 +68,29 @@ class BackendConfig(Group):
         dict, "Passed to the model's loader: `revision`, `token`, `trust_remote_code`, … A token is never stored."
     )
     processor_kwargs: dict[str, Any] = option(dict, "Passed to the loader of the tokenizer or processor.")
+
+    @property
+    def placement(self) -> str | dict[str, str] | None:
+        """A device map, if this backend places the weights by one."""
+        return None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether its first calls may take minutes."""
+        return False
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether it spreads the model over the ranks of a trial."""
+        return False
+
+    @property
+    def random_weights(self) -> bool:
+        return False
+
+    def imports(self, experiment: "Experiment") -> tuple[str, ...]:
+        """What only some of this engine's points import, at a cost of a second or more. A fork server does it once."""
+        return ()
 
     @property
     def model_is_onnx(self) -> bool:

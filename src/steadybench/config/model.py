@@ -50,7 +50,7 @@ class ModelConfig(Group):
 
     def random_because(self, experiment: "Experiment") -> str | None:
         """The setting that makes the weights random, and so the outputs meaningless; None if they are trained."""
-        return "backend.no_weights=true" if getattr(experiment.backend, "no_weights", False) else None
+        return "backend.no_weights=true" if experiment.backend.random_weights else None
 
 
 @dataclass(kw_only=True)

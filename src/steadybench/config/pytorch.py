@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from steadybench.config import placement
 from steadybench.config.parallel import ParallelOptions
+from steadybench.config.placement import device_for, device_map
 from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import resolve_map
 from steadybench.config.schema import not_applicable, option
@@ -69,7 +69,7 @@ class PyTorchConfig(ParallelOptions):
         None,
         "Where the weights go, through accelerate: `auto`, `balanced`, `balanced_low_0`, `sequential`, one device, "
         "or a map from module paths to devices and `disk`.",
-        placement.device_map,
+        device_map,
     )
     eval_mode: bool = option(True, "`false` leaves dropout on.")
     low_cpu_mem_usage: bool | None = option(None, "Passed to the loader. transformers 5 ignores it, and the run warns.")
@@ -111,6 +111,22 @@ class PyTorchConfig(ParallelOptions):
     )
     peft_config: dict[str, Any] = option(dict, "The arguments of that type's config class in peft.")
 
+    @property
+    def placement(self) -> str | dict[str, str] | None:
+        return cast("str | dict[str, str] | None", self.device_map)
+
+    @property
+    def compiles(self) -> bool:
+        return self.torch_compile or self.deepspeed_inference
+
+    @property
+    def random_weights(self) -> bool:
+        return self.no_weights
+
+    def imports(self, experiment: "Experiment") -> tuple[str, ...]:
+        needs = {"bitsandbytes": isinstance(experiment.quantization, BnbConfig), "peft": self.peft_type}
+        return tuple(name for name, needed in needs.items() if needed)
+
     def resolve(self) -> Iterator[Notice]:
         for argument in [name for name in _FROM_MODEL_KWARGS if name in self.model_kwargs]:
             key = argument.lstrip("_")
@@ -122,7 +138,7 @@ class PyTorchConfig(ParallelOptions):
         if self.no_weights and "gguf_file" in self.model_kwargs:
             raise Unsupported("backend.no_weights reads no weights, and model_kwargs.gguf_file names some. Keep one.")
         if self.device_map is not None:
-            self.device = placement.device_for(self.device_map, self.device)
+            self.device = device_for(self.device_map, self.device)
         yield from super().resolve()
         if self.torch_compile and all(self.torch_compile_config.get(key) for key in ("mode", "options")):
             raise Unsupported("backend.torch_compile_config holds mode and options, and torch takes one. Keep one.")

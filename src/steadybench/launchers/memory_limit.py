@@ -12,10 +12,10 @@ import threading
 from collections.abc import Callable
 
 from steadybench.core.errors import PointFailure, Unsupported
+from steadybench.measure.session import Progress, Stage
 from steadybench.system import cpu
 from steadybench.system.processes import own_memory
 
-_FIRST_TIMED_PHASE = "first call"
 _WATCH_SECONDS = 0.05
 _RESERVED_BY_A_THREAD = 128 * 2**20  # its stack and its maths buffers, nearly all untouched
 
@@ -41,12 +41,12 @@ class MemoryLimit:
         if (peak := own_memory("VmHWM")) > self._limit:
             raise self._failure(f"reached {peak / 2**20:.0f} MiB of resident memory, past")
 
-    def enter(self, phase: str) -> None:
+    def enter(self, event: Progress) -> None:
         self.check()
-        self._phase = phase
+        self._phase = event.phase
         if self._watcher.ident is None:  # not sooner, or a process that runs no model would be watched for ever
             self._watcher.start()
-        if phase == _FIRST_TIMED_PHASE and not self._calls_began.is_set():
+        if event.stage == Stage.FIRST_CALL and not self._calls_began.is_set():
             self._calls_began.set()
             self._watcher.join()
             self._cap_allocations()

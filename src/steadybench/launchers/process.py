@@ -6,7 +6,6 @@ from pathlib import Path
 
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
-from steadybench.config.quantization import BnbConfig
 from steadybench.launchers.base import Launcher, Report
 from steadybench.launchers.forkserver import ForkServer, ServerGone
 from steadybench.launchers.interpreter import Interpreter
@@ -14,15 +13,6 @@ from steadybench.launchers.process_worker import ProcessWorker
 from steadybench.measure.session import Progress
 
 _MOST_SERVERS = 3  # each holds the imported libraries, a few hundred MiB
-
-
-def _slow_imports(experiment: Experiment) -> tuple[str, ...]:
-    """What only some points import, at a cost of a second or more."""
-    needs = {
-        "bitsandbytes": isinstance(experiment.quantization, BnbConfig),
-        "peft": getattr(experiment.backend, "peft_type", None),
-    }
-    return tuple(name for name, needed in needs.items() if needed)
 
 
 class ProcessLauncher(Launcher):
@@ -40,7 +30,7 @@ class ProcessLauncher(Launcher):
         if by_choice or config.start_method == "forkserver":
             for _ in range(2):  # a server that has died is replaced
                 try:
-                    server = self._server(interpreter, report).with_imports(_slow_imports(experiment))
+                    server = self._server(interpreter, report).with_imports(experiment.backend.imports(experiment))
                     return ProcessWorker(experiment, log, report, interpreter, server, start_aside, measured)
                 except ServerGone:
                     self._retire(interpreter)

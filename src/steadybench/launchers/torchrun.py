@@ -17,7 +17,7 @@ from steadybench.core.errors import PointFailure
 from steadybench.launchers.base import Launcher, Report, Worker
 from steadybench.launchers.process import ProcessLauncher
 from steadybench.launchers.process_worker import ProcessWorker
-from steadybench.measure.session import Progress, Session
+from steadybench.measure.session import Progress, Session, Stage
 
 _AGENT = "steadybench.launchers.agent"
 _LOCAL_JOBS = ("steadybench.launchers.worker.surroundings",)  # each node asks these on its own, when it needs to
@@ -85,7 +85,9 @@ class TorchrunWorker(Worker):
             if worker.isolation:
                 worker.isolation.keep_to(index)
         if config.spans_nodes:
-            self._report(Progress("waiting for the other nodes", detail=f"at {config.rdzv_endpoint}"))
+            self._report(
+                Progress("waiting for the other nodes", detail=f"at {config.rdzv_endpoint}", stage=Stage.WAITING)
+            )
         environments = agent.ask(f"{_AGENT}.meet", pids=[rank.pid for rank in self.ranks])[0]
         interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
         chosen = dict.fromkeys(interfaces, config.socket_ifname) if config.socket_ifname else {}

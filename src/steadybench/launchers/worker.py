@@ -117,7 +117,7 @@ class _Service:
     def _report(self, event: Progress | None) -> None:
         """Pause for the parent. With no event it only makes its checks, and it may answer with a warning."""
         if self._limit and event:
-            self._limit.enter(event.phase)
+            self._limit.enter(event)
         self._send({"progress": event})
         if (notices := self._channel.receive()) and self.session:
             self.session.warnings.extend(notices)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from steadybench.config.experiment import Experiment
@@ -11,11 +12,23 @@ from steadybench.core.errors import PointFailure
 from steadybench.core.result import Notice
 
 
+class Stage(StrEnum):
+    """The kinds of step that the parent treats differently."""
+
+    WORKING = auto()
+    WAITING = auto()  # for another command or node
+    READING = auto()  # a model's small files, which may wait for the hub
+    DOWNLOADING = auto()
+    LOADING = auto()
+    FIRST_CALL = auto()  # from here on, nothing may poll
+
+
 class Progress(NamedTuple):
-    phase: str
+    phase: str  # only to be shown
     done: float = 0
     total: float | None = None
     detail: str = ""
+    stage: Stage = Stage.WORKING
 
 
 @dataclass

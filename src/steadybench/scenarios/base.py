@@ -19,7 +19,7 @@ from steadybench.hf.tasks.registry import Task, choose_task
 from steadybench.measure import memory, ranks
 from steadybench.measure.clocks import clock_for
 from steadybench.measure.engine import Engine, Workload
-from steadybench.measure.session import Progress, Session
+from steadybench.measure.session import Progress, Session, Stage
 from steadybench.system import environment
 
 
@@ -55,7 +55,7 @@ class Scenario(ABC):
         device = choose_device(session)
         set_threads(session)
         self.ranks = ranks.join(session, device)
-        session.report(Progress("reading the model"))
+        session.report(Progress("reading the model", stage=Stage.READING))
         source: Source = locate(session.experiment.model.implementation)(session)
         model_type = source.config.model_type
         if spec.model_type not in (None, model_type):
@@ -81,7 +81,7 @@ class Scenario(ABC):
             seed(self.session.experiment.backend.seed)
 
     def _load(self) -> None:
-        self.session.report(Progress("loading"))
+        self.session.report(Progress("loading", stage=Stage.LOADING))
         self.reseed()
         if self.session.owns_process:
             # What the imports made is never garbage. Scanning it would put pauses of 100 ms and more into calls.

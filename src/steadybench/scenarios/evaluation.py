@@ -21,7 +21,7 @@ from steadybench.hf.scores.scorer import Scorer
 from steadybench.hf.tasks.registry import Task
 from steadybench.measure.clocks import clock_for
 from steadybench.measure.engine import Workload
-from steadybench.measure.session import Progress, Session
+from steadybench.measure.session import Progress, Session, Stage
 from steadybench.scenarios.base import Scenario
 
 _SCORERS: dict[str, type[Scorer]] = {
@@ -52,7 +52,7 @@ class Evaluation(Scenario):
         self._load()
         if any(notice["code"] == "random_weights" for notice in self.session.warnings):
             raise _untrained(self.engine.source, self.engine.task)
-        self.session.report(Progress("first call"))
+        self.session.report(Progress("first call", stage=Stage.FIRST_CALL))
         self.first_call = Call(latency=clock_for(self.engine.devices()).time(self.engine.bind())[0])
         rows, broken = self._batches.score(self.session, self.engine, self._scorer)
         self._report_truncation()

@@ -16,7 +16,7 @@ from steadybench.measure import memory
 from steadybench.measure.clocks import clock_for
 from steadybench.measure.engine import Workload
 from steadybench.measure.loop import Loop
-from steadybench.measure.session import Progress, Session
+from steadybench.measure.session import Progress, Session, Stage
 from steadybench.scenarios.base import Scenario
 from steadybench.system.cpu import CpuWatch
 
@@ -59,7 +59,7 @@ class Inference(Scenario):
         if workload.method == "generate":
             timed = TimedGeneration(self.call, self.clock, workload, self.engine.source.config)
         self.loop = Loop(timed, self.session.report, self.ranks)
-        self.session.report(Progress("first call"))
+        self.session.report(Progress("first call", stage=Stage.FIRST_CALL))
         self.first_call = self._first_call()
         runs = self.config.warmup_runs
         self.warmup, self.steady = self.loop.warm_up(

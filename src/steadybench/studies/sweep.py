@@ -19,7 +19,7 @@ from steadybench.core.result import Rank, Result, Trial
 from steadybench.core.store import PointFolder
 from steadybench.launchers.base import Launchers, Report
 from steadybench.launchers.interpreter import devices_of
-from steadybench.measure.session import Progress
+from steadybench.measure.session import Progress, Stage
 from steadybench.studies.points import Plan, Point
 from steadybench.studies.resume import Resume
 
@@ -46,7 +46,9 @@ class Observer:
 def exclusive_device(experiment: Experiment, report: Report) -> AbstractContextManager[None]:
     if not experiment.launcher.waits_for_device:
         return nullcontext()
-    waiting = Progress("waiting for the device", detail="another command is measuring into this output folder")
+    waiting = Progress(
+        "waiting for the device", detail="another command is measuring into this output folder", stage=Stage.WAITING
+    )
     return store.holding_devices(experiment.folder, devices_of(experiment), lambda: report(waiting))
 
 
@@ -98,7 +100,7 @@ class Runner:
         """Give a point its next trial, and its result if that was the last."""
         point = self._plan.source[position]
         experiment, folder = point.experiment, folder_of(point.experiment)
-        waiting = Progress("waiting for another command on this point")
+        waiting = Progress("waiting for another command on this point", stage=Stage.WAITING)
         with folder.held(lambda: self._observer.progress(waiting), alone=not experiment.launcher.spans_nodes):
             if experiment.refusal:
                 result = assemble(experiment, point.command, [], ("unsupported", experiment.refusal))

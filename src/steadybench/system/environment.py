@@ -34,10 +34,11 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
-def _git() -> dict[str, Any] | None:
+def commit_of(folder: str | None = None) -> dict[str, Any] | None:
+    """Of the checkout that holds this folder, or the current one."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
-        lines = subprocess.run(command, capture_output=True, timeout=10, check=True).stdout.splitlines()
+        lines = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return None
     commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid")), "(initial)")
@@ -61,7 +62,7 @@ def describe() -> dict[str, Any]:
         },
         "gpus": gpus.visible(os.environ),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        "git": _git(),
+        "git": commit_of(),
         "load_average": list(os.getloadavg()),
     }
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from steadybench.analysis.rows import latency_metric
 from steadybench.core import redact
 from steadybench.core.result import Result
-from steadybench.measure.session import Progress
+from steadybench.measure.session import Progress, Stage
 from steadybench.studies.points import Point
 from steadybench.studies.sweep import Observer
 from steadybench.views import units
@@ -53,9 +53,9 @@ class PlainProgress(Observer):
         self.tell(message)
 
     def progress(self, event: Progress) -> None:
-        if self._first_work is None and event.phase == "loading":  # imports and downloads do not recur
+        if self._first_work is None and event.stage == Stage.LOADING:  # imports and downloads do not recur
             self._first_work = time.monotonic()
-        slow = event.phase.startswith(("downloading", "waiting"))
+        slow = event.stage in (Stage.DOWNLOADING, Stage.WAITING)
         if event.phase != self._phase and (slow or (self._points == 1 and self._trials <= 1)):
             self._announce(f"{event.phase} ...")
         self._phase = event.phase

@@ -13,7 +13,7 @@ from huggingface_hub import errors, hf_hub_download
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from steadybench.core.errors import PointFailure
-from steadybench.measure.session import Progress, Session
+from steadybench.measure.session import Progress, Session, Stage
 
 HUB_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".py", ".model", ".txt")
@@ -143,6 +143,6 @@ def _progress_bar(session: Session, filename: str) -> Any:
                 if (self.total or 0) > 2**20 and time.monotonic() - self._shown_at > 0.1:
                     self._shown_at = time.monotonic()
                     detail = f"{filename}, {self.n / 2**20:.0f} of {self.total / 2**20:.0f} MiB"
-                    session.report(Progress("downloading", self.n, self.total, detail))
+                    session.report(Progress("downloading", self.n, self.total, detail, stage=Stage.DOWNLOADING))
 
     return Bar
