@@ -1,7 +1,7 @@
 """NVIDIA GPUs as the driver's management library sees them. It does not start CUDA."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -64,3 +64,17 @@ def processes(uuid: str) -> set[int] | None:
             return {process.pid for process in library.nvmlDeviceGetComputeRunningProcesses(handle)}
         except library.NVMLError:
             return None
+
+
+def is_exclusive(devices: Iterable[str]) -> bool:
+    """Whether one of these devices admits one process at a time. They are UUIDs, as `devices_of` gives for a point."""
+    uuids = [device for device in devices if device.startswith("GPU-")]
+    if not uuids:
+        return False
+    with nvml() as library:
+        for uuid in uuids if library else ():
+            with suppress(library.NVMLError):
+                mode = library.nvmlDeviceGetComputeMode(library.nvmlDeviceGetHandleByUUID(uuid))
+                if mode in (library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, library.NVML_COMPUTEMODE_EXCLUSIVE_THREAD):
+                    return True
+    return False
