@@ -8,6 +8,8 @@ import pytest
 from support import readers, zoo
 from support.graphs import graph, logits, ranges, said
 
+from steadybench.config.onnx_quantization import OnnxDynamic, OnnxStatic
+from steadybench.config.quantization import NoQuantization
 from steadybench.core.errors import Unsupported
 from steadybench.engines.onnxruntime import quantize
 from steadybench.engines.onnxruntime.patterns import FINDERS, Wiring
@@ -26,14 +28,38 @@ def assert_close_but_not_equal(found, expected):
     assert 0 < np.abs(found - expected).max() < 0.15 * np.abs(expected).max()
 
 
-def test_dynamic_quantizes_every_linear_layer_and_says_that_it_leaves_add(ort):
+def test_dynamic_quantizes_every_linear_layer(ort):
     plain = ort()
     expected, size = logits(plain), plain.engine.weight_bytes()
     scenario = ort(DYNAMIC)
     assert nodes(scenario) == {"MatMul": LINEAR} and scenario.engine.effective()["quantization"] == "dynamic int8"
     assert Counter(node.op_type for node in graph(scenario).node)["MatMulIntegerToFloat"] == LINEAR
-    assert scenario.engine.weight_bytes() < 0.6 * size and "leaves Add in float32" in said(scenario, "not_quantized")
+    assert scenario.engine.weight_bytes() < 0.6 * size
     assert_close_but_not_equal(logits(scenario), expected)
+
+
+def test_only_operators_that_the_user_chose_are_warned_of(ort, static, tmp_path):
+    assert not said(ort(DYNAMIC), "not_quantized")
+    chosen = "quantization.operators_to_quantize=[MatMul,Add]"
+    assert "leaves Add in float32" in said(ort(DYNAMIC, chosen), "not_quantized")
+    no_bias = f"backend.model={readers.save(tmp_path / 'model', 'LlamaForSequenceClassification', ['a', 'b'])}"
+    assert not said(static(no_bias), "not_quantized")
+    assert "every Add that could be is excluded" in said(static(no_bias, chosen), "not_quantized")
+
+
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        (NoQuantization(), None),
+        (OnnxDynamic(), "quantization.per_channel=true"),
+        (OnnxDynamic(per_channel=True), None),
+        (OnnxStatic(calibration={"method": "entropy"}), "quantization.calibration.method=minmax"),
+        (OnnxStatic(), "quantization.per_channel=true"),
+        (OnnxStatic(per_channel=True), "quantization=onnx_dynamic"),
+    ],
+)
+def test_the_remedy_for_drift_is_a_setting_that_was_not_tried(config, remedy):
+    assert config.remedy() == remedy
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

@@ -119,6 +119,9 @@ class OnnxQuantization(QuantizationConfig):
         None, "Hold weights in 7 bits, so that sums cannot saturate. By default only on an x86 CPU without VNNI."
     )
 
+    def remedy(self) -> str | None:
+        return None if self.per_channel else "quantization.per_channel=true"
+
 
 @dataclass(kw_only=True)
 class OnnxDynamic(OnnxQuantization):
@@ -135,7 +138,7 @@ class OnnxDynamic(OnnxQuantization):
                 f"Dynamic quantization cannot quantize {listed}, so nothing would be quantized. Add MatMul to "
                 "quantization.operators_to_quantize, or use quantization=onnx_static."
             )
-        if ignored:
+        if ignored and self.changed("operators_to_quantize"):
             yield {
                 "code": "not_quantized",
                 "message": f"Dynamic quantization leaves {listed} in float32. Remove that from "
@@ -159,6 +162,11 @@ class OnnxStatic(OnnxQuantization):
         if self.dataset.path or not (shared and shared.path):
             return self.dataset
         return replace(shared, **{key: getattr(self.dataset, key) for key in self.dataset.changed()})
+
+    def remedy(self) -> str | None:
+        if self.calibration.method != "minmax":  # the others clip the few large activations that matter most
+            return "quantization.calibration.method=minmax"
+        return super().remedy() or "quantization=onnx_dynamic"
 
     def resolve(self) -> Iterator[Notice]:
         yield from self.calibration.resolve()

@@ -32,6 +32,10 @@ class QuantizationConfig(Group):
             )
         yield from ()
 
+    def remedy(self) -> str | None:
+        """The override to try when the outputs drift far from the original's."""
+        return None
+
 
 @dataclass(kw_only=True)
 class NoQuantization(QuantizationConfig):

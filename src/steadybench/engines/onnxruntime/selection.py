@@ -79,7 +79,7 @@ class Selection:
             raise Unsupported(
                 f"Nothing would be quantized: {'; '.join(reasons)}. Change {_OPERATORS} or quantization.node_exclusion."
             )
-        for reason in reasons:
+        for reason in reasons if self._config.changed("operators_to_quantize") else ():
             session.warn("not_quantized", f"Not all of {_OPERATORS} was quantized: {reason}.")
         weights: Counter[str] = Counter()
         for node in self.wiring.of("Conv", "MatMul"):
