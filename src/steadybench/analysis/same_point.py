@@ -4,32 +4,28 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from steadybench.config.experiment import without
+from steadybench.config.schema import Role
 from steadybench.core.errors import ConfigError, suggest
 from steadybench.core.result import Result
-
-# Equal settings pair first. Those left may differ in how long they were measured, and then in where they ran.
-_EFFORT = (
-    *(f"scenario.{key}" for key in ("trials", "iterations", "duration", "warmup_runs", "latency", "memory")),
-    "launcher.start_method",
-    "launcher.share_device",
-)
-_PLACE = ("launcher.python", "launcher.env", "backend.version")
 
 
 def _under(key: str, prefixes: Sequence[str]) -> bool:
     return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def _grouped(results: Sequence[Result], without: Sequence[str]) -> dict[str, list[Result]]:
+def _grouped(
+    results: Sequence[Result], roles: Sequence[Role] = (), ignored: Sequence[str] = ()
+) -> dict[str, list[Result]]:
     groups = defaultdict(list)
     for result in results:
-        settings = {key: value for key, value in result.settings.items() if not _under(key, without)}
+        settings = {key: value for key, value in without(result.settings, *roles).items() if not _under(key, ignored)}
         groups[json.dumps(settings, sort_keys=True)].append(result)
     return groups
 
 
 def newest(results: Sequence[Result]) -> list[Result]:
-    return [max(group, key=lambda result: result.created_at) for group in _grouped(results, ()).values()]
+    return [max(group, key=lambda result: result.created_at) for group in _grouped(results).values()]
 
 
 def pair_up(
@@ -41,8 +37,14 @@ def pair_up(
         if not any(_under(key, [prefix]) for key in keys):
             raise ConfigError(f"--ignore {prefix} is set in none of the results. {suggest(prefix, keys, 'keys')}")
     paired = []
-    for without in ((), _EFFORT, (*_EFFORT, *ignored), (*_EFFORT, *ignored, *_PLACE)):
-        before, after = _grouped(old, without), _grouped(new, without)
+    # Equal settings pair first. Those left may differ in how long they were measured, and then in where they ran.
+    for roles, prefixes in (
+        ([], ()),
+        ([Role.EFFORT], ()),
+        ([Role.EFFORT], ignored),
+        ([Role.EFFORT, Role.PLACE], ignored),
+    ):
+        before, after = _grouped(old, roles, prefixes), _grouped(new, roles, prefixes)
         for key in [key for key, group in before.items() if len(group) == len(after.get(key, ())) == 1]:
             paired.append((before.pop(key)[0], after.pop(key)[0]))
         old, new = ([result for group in groups.values() for result in group] for groups in (before, after))

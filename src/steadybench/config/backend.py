@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from steadybench.config.schema import Group, option
+from steadybench.config.schema import Group, Role, option
 from steadybench.config.tasks import task_name
 from steadybench.config.values import at_least, index_list, one_of
 from steadybench.core.errors import Unsupported
@@ -50,13 +50,17 @@ class BackendConfig(Group):
     reads_onnx: ClassVar[bool] = False
 
     model: str | None = option(
-        None, "A hub name or a folder. The short way to set `model.name_or_path`, and it wins over that key."
+        None,
+        "A hub name or a folder. The short way to set `model.name_or_path`, and it wins over that key.",
+        role=Role.INCIDENTAL,
     )
     task: str | None = option(None, "The task, by its hub name. Inferred from the model's files.", task_name)
     processor: str | None = option(None, "Where the tokenizer or processor comes from. The model's own by default.")
     library: str | None = option(None, "The library of the model. Only `transformers`.", one_of("transformers"))
     model_type: str | None = option(None, "Read from the model. If set, a model of another type is refused.")
-    version: str | None = option(None, "The backend library's installed version. If set, another is refused.")
+    version: str | None = option(
+        None, "The backend library's installed version. If set, another is refused.", role=Role.PLACE
+    )
     device: str | None = option(
         None, "`cpu`, `cuda`, `cuda:N` or `mps`. `cuda` if there is one, else `cpu`. An absent one is refused.", _device
     )

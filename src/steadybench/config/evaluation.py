@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.scenario import ScenarioConfig, refuse_random_weights
-from steadybench.config.schema import not_applicable, option
+from steadybench.config.schema import Role, not_applicable, option
 from steadybench.config.values import at_least, one_of
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Notice
@@ -81,7 +81,10 @@ class EvaluationConfig(ScenarioConfig):
 
     dataset: DatasetConfig = option(DatasetConfig, "The labelled data; see below.")
     metrics: list[str] | None = option(
-        None, "`accuracy`, `f1`, `mse`, `pearsonr`, `seqeval`, `squad`, `perplexity`, … The task's usual one.", _metrics
+        None,
+        "`accuracy`, `f1`, `mse`, `pearsonr`, `seqeval`, `squad`, `perplexity`, … The task's usual one.",
+        _metrics,
+        role=Role.EFFORT,
     )
     max_eval_samples: int | None = option(None, "Score only the first rows of the split.", at_least(1))
     is_regression: bool | None = option(

@@ -18,7 +18,7 @@ from steadybench.config.optimum_benchmark import translate
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
-from steadybench.config.schema import Group, Section, default_of, option
+from steadybench.config.schema import Group, Role, Section, default_of, option
 from steadybench.core import redact
 from steadybench.core.errors import Unsupported
 from steadybench.core.files import slug
@@ -31,10 +31,16 @@ GROUPS: dict[str, type[Group]] = {
     "scenario": ScenarioConfig,
     "launcher": LauncherConfig,
 }
-# These repeat another key or change no measurement. A longer timeout or a new port must not make a new point.
-_NOT_IDENTITY = re.compile(
-    r"backend\.model|quantization\.target_dtype|launcher\.(timeout|local_addr|rdzv_(endpoint|id|timeout|configs\..*))"
-)
+
+
+def role_of(key: str) -> Role:
+    """Of a dotted key such as `scenario.trials`, in a config or in a stored result's settings."""
+    return Experiment.role(key) or Role.IDENTITY
+
+
+def without(settings: Mapping[str, Any], *roles: Role) -> dict[str, Any]:
+    """A point's settings, less those of these roles."""
+    return {key: value for key, value in settings.items() if role_of(key) not in roles}
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -142,8 +148,8 @@ class Experiment(Section):
             settings |= {f"{name}.name": group.name, **dict(_changes(group)), **flatten(group.foreign, group.prefix)}
         return {
             key: redact.redacted(value)
-            for key, value in settings.items()
-            if not _NOT_IDENTITY.fullmatch(key) and not redact.is_secret(key.rpartition(".")[2], value)
+            for key, value in without(settings, Role.INCIDENTAL, Role.SECRET).items()
+            if not redact.is_secret(key.rpartition(".")[2], value)
         }
 
     def point(self) -> str:

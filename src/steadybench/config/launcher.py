@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from steadybench.config.schema import Group, not_applicable, option
+from steadybench.config.schema import Group, Role, not_applicable, option
 from steadybench.config.values import byte_count, index_list, one_of, positive
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.core.result import Notice
@@ -63,7 +63,9 @@ class LauncherConfig(Group):
     default_choice: ClassVar[str] = "process"
     implementation: ClassVar[str]  # the dotted path of its launcher class
 
-    env: dict[str, Any] = option(dict, "Environment variables for the worker. `null` removes one.", _variables)
+    env: dict[str, Any] = option(
+        dict, "Environment variables for the worker. `null` removes one.", _variables, role=Role.PLACE
+    )
 
     @property
     def waits_for_device(self) -> bool:
@@ -95,13 +97,19 @@ class ProcessConfig(LauncherConfig):
         "`spawn` starts a new interpreter for each trial. `forkserver` (or `fork`) forks each from a server that has "
         "done the imports. `auto` uses the server when a run needs several processes and forking is safe.",
         lambda value: one_of("auto", "spawn", "forkserver")("forkserver" if value == "fork" else value),
+        role=Role.EFFORT,
     )
-    timeout: float | None = option(None, "Seconds that a trial may take, from the start of its process.", positive)
+    timeout: float | None = option(
+        None, "Seconds that a trial may take, from the start of its process.", positive, role=Role.INCIDENTAL
+    )
     python: str | None = option(
-        None, "Another environment's interpreter, or its folder. It need not have steadybench.", _interpreter
+        None,
+        "Another environment's interpreter, or its folder. It need not have steadybench.",
+        _interpreter,
+        role=Role.PLACE,
     )
     share_device: bool = option(
-        False, "Let this point run while another point of the same output folder is using its device."
+        False, "Let this point run while another point of the same output folder is using its device.", role=Role.EFFORT
     )
     memory_limit: Any = option(
         None,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from steadybench.config.schema import Group, not_applicable, option
+from steadybench.config.schema import Group, Role, not_applicable, option
 from steadybench.config.values import at_least, dtype, one_of
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Notice
@@ -74,7 +74,7 @@ class BnbConfig(QuantizationConfig):
         "A name that matches nothing is refused. The output head always stays unquantized.",
     )
     keep_in_fp32_modules: list[str] | None = option(None, "Like `skip_modules`, and they run in float32.")
-    target_dtype: str | None = option(None, "Derived: `int8` or `int4`.", one_of("int8", "int4"))
+    target_dtype: str | None = option(None, "Derived: `int8` or `int4`.", one_of("int8", "int4"), role=Role.INCIDENTAL)
 
     def resolve(self) -> Iterator[Notice]:
         if self.load_in_8bit == self.load_in_4bit:

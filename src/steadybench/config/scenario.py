@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.dataset import local_path
-from steadybench.config.schema import Group, not_applicable, option
+from steadybench.config.schema import Group, Role, not_applicable, option
 from steadybench.config.shapes import InputShapes
 from steadybench.config.values import at_least, coerce, one_of
 from steadybench.core.errors import ConfigError, Unsupported
@@ -50,7 +50,9 @@ class ScenarioConfig(Group):
     default_choice: ClassVar[str] = "inference"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
 
-    trials: int = option(1, "Fresh processes for each point. Two or more give an interval.", at_least(1))
+    trials: int = option(
+        1, "Fresh processes for each point. Two or more give an interval.", at_least(1), role=Role.EFFORT
+    )
 
 
 @dataclass(kw_only=True)
@@ -73,27 +75,38 @@ class InferenceConfig(ScenarioConfig):
         implied=NEW_TOKENS,
     )
     warmup_runs: int | str = option(
-        "auto", "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.", _warmup
+        "auto",
+        "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.",
+        _warmup,
+        role=Role.EFFORT,
     )
-    iterations: int = option(10, "The fewest timed calls in a trial.", at_least(1))
-    duration: float = option(3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0))
-    latency: bool = option(True, "Time the calls.")
-    memory: bool = option(True, "Measure memory, in a pass of its own.")
+    iterations: int = option(10, "The fewest timed calls in a trial.", at_least(1), role=Role.EFFORT)
+    duration: float = option(
+        3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0), role=Role.EFFORT
+    )
+    latency: bool = option(True, "Time the calls.", role=Role.EFFORT)
+    memory: bool = option(True, "Measure memory, in a pass of its own.", role=Role.EFFORT)
     efficiency: bool = option(
-        True, "Count a call's operations and bytes, and give them as shares of this machine's limits."
+        True, "Count a call's operations and bytes, and give them as shares of this machine's limits.", role=Role.EFFORT
     )
     profile: bool = option(
-        False, "Profile one more call, apart from the timed ones: a trace and the costliest operators."
+        False,
+        "Profile one more call, apart from the timed ones: a trace and the costliest operators.",
+        role=Role.EFFORT,
     )
     drift: bool = option(
-        False, "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md)."
+        False,
+        "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md).",
+        role=Role.EFFORT,
     )
     drift_data: str | None = option(
         None,
         "For `drift`: a text file with a passage on each line, or a folder of images. A built-in text.",
         local_path,
     )
-    energy: bool = option(False, "Energy is not measured. True lists it as unavailable, with the reason.")
+    energy: bool = option(
+        False, "Energy is not measured. True lists it as unavailable, with the reason.", role=Role.EFFORT
+    )
     forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
     generate_kwargs: dict[str, Any] = option(
         dict, "Passed to each generate call. Decoding is greedy unless they say otherwise.", _generate_kwargs

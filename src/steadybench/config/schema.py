@@ -4,10 +4,12 @@ import importlib
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
+from enum import Enum, auto
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from steadybench.config.values import coerce
+from steadybench.core import redact
 from steadybench.core.errors import ConfigError, Unsupported, suggest
 from steadybench.core.result import Notice
 
@@ -15,13 +17,30 @@ if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
 
 
-def option(default: Any, doc: str, parse: Callable[[Any], Any] | None = None, *, implied: Any = MISSING) -> Any:
+class Role(Enum):
+    """What a key means for a point. The first three make its name, and `compare` pairs across the second and third."""
+
+    IDENTITY = auto()  # what is measured
+    EFFORT = auto()  # how long it is measured, and which figures are taken
+    PLACE = auto()  # the interpreter, variables and libraries that it is measured with
+    INCIDENTAL = auto()  # repeats another key or changes no measurement: a longer timeout makes no new point
+    SECRET = auto()  # reaches no file and no screen
+
+
+def option(
+    default: Any,
+    doc: str,
+    parse: Callable[[Any], Any] | None = None,
+    *,
+    implied: Any = MISSING,
+    role: Role = Role.IDENTITY,
+) -> Any:
     """A documented field.
 
     `default` is a value or a factory. `parse` checks and normalises a value that is not None, and raises
     ValueError with the way out. `implied` is what None stands for, where the rules must tell unset from set.
     """
-    metadata = {"doc": doc, "parse": parse, "implied": implied}
+    metadata = {"doc": doc, "parse": parse, "implied": implied, "role": role}
     if callable(default):
         return field(default_factory=default, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -66,6 +85,17 @@ class Section:
         return {name: value.defaults() if isinstance(value, Section) else value for name, value in values.items()}
 
     @classmethod
+    def role(cls, key: str) -> Role | None:
+        """Of a dotted key below this section; None if it has no such key. The keys of a free map share its role."""
+        name, _, rest = key.partition(".")
+        if name not in _field_names(cls):
+            return None
+        role: Role = cls.__dataclass_fields__[name].metadata.get("role", Role.IDENTITY)
+        hint = _hints(cls)[name]
+        nested = role is Role.IDENTITY and isinstance(hint, type) and issubclass(hint, Section)
+        return hint.role(rest) if nested and rest else role
+
+    @classmethod
     def require_key(cls, name: str) -> None:
         if name not in _field_names(cls):
             key = cls.prefix + name
@@ -76,6 +106,8 @@ class Section:
     def read(cls, name: str, value: Any) -> Any:
         """The checked and normalised value of one key."""
         hint, parse = _hints(cls)[name], cls.__dataclass_fields__[name].metadata.get("parse")
+        if cls.role(name) is Role.SECRET:
+            redact.declare(name, value)
         if isinstance(hint, type) and issubclass(hint, Section):
             return value if isinstance(value, hint) else hint.from_dict({} if value is None else value)
         try:
@@ -123,6 +155,11 @@ class Group(Section):
         found = [choice for child in cls.__subclasses__() for choice in child.choices()]
         found.sort(key=lambda choice: choice.name != choice.default_choice)
         return [cls, *found] if cls.__dict__.get("_target_") else found
+
+    @classmethod
+    def role(cls, key: str) -> Role | None:
+        """By the first choice that has the key."""
+        return next(filter(None, (super(Group, choice).role(key) for choice in (cls, *cls.choices()))), None)
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:

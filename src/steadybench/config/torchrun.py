@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.launcher import ProcessConfig
-from steadybench.config.schema import not_applicable, option
+from steadybench.config.schema import Role, not_applicable, option
 from steadybench.config.values import at_least, one_of
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.core.result import Notice
@@ -65,16 +65,24 @@ class TorchrunConfig(ProcessConfig):
     )
     rdzv_backend: str = option("c10d", "How the nodes meet: `c10d` or `static`.", one_of(*_RENDEZVOUS_KEYS))
     rdzv_endpoint: str = option(
-        "localhost:0", "`HOST:PORT` of the node where all meet. Port 0 is any free one, for a single node.", _endpoint
+        "localhost:0",
+        "`HOST:PORT` of the node where all meet. Port 0 is any free one, for a single node.",
+        _endpoint,
+        role=Role.INCIDENTAL,
     )
-    rdzv_id: str = option("steadybench", "The job's name at the endpoint. The same on every node.")
-    rdzv_timeout: int = option(-1, "Seconds to wait for the other nodes. -1 is 600.", _seconds)
+    rdzv_id: str = option(
+        "steadybench", "The job's name at the endpoint. The same on every node.", role=Role.INCIDENTAL
+    )
+    rdzv_timeout: int = option(-1, "Seconds to wait for the other nodes. -1 is 600.", _seconds, role=Role.INCIDENTAL)
     rdzv_configs: dict[str, Any] = option(
         dict,
         "The rendezvous's own settings: this node's `rank` for `static`, `is_host` for `c10d`, …",
         _rendezvous_settings,
+        role=Role.INCIDENTAL,
     )
-    local_addr: str | None = option(None, "This node's name at the rendezvous. `c10d` numbers the nodes by it.")
+    local_addr: str | None = option(
+        None, "This node's name at the rendezvous. `c10d` numbers the nodes by it.", role=Role.INCIDENTAL
+    )
     socket_ifname: str | None = option(None, "The network interface for gloo and NCCL, such as `eth0`.")
 
     @property

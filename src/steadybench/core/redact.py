@@ -22,12 +22,15 @@ _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 _SHORTEST = 6
 
 _seen: set[str] = set()
+_declared: set[str] = set()
 
 
 def is_secret(key: str, value: object) -> bool:
     """`token: true` only says to use the saved login, so it is no secret."""
     if value is None or isinstance(value, bool | Mapping | list):
         return False
+    if key in _declared:
+        return True
     if key.endswith("_token") and re.fullmatch(r"\d{1,5}(,\d{1,5})*", str(value)):  # such as num_experts_per_token
         return False
     return bool(_SECRET_NAME.search(key)) and not _VOCABULARY_NAME.match(key)
@@ -48,6 +51,12 @@ def secrets_in(data: Any) -> Iterator[str]:
 def remember(data: Any) -> None:
     """Learn the secrets in a config, so that `scrub` removes them."""
     _seen.update(secret for secret in secrets_in(data) if len(secret) >= _SHORTEST and secret != MASK)
+
+
+def declare(key: str, value: object) -> None:
+    """Take a key for a secret, whatever its name suggests."""
+    _declared.add(key)
+    remember({key: value})
 
 
 def remember_in_text(text: str) -> None:
