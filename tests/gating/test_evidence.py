@@ -122,8 +122,8 @@ def test_a_metric_that_only_one_side_has_does_not_pass():
 
 def test_slow_calls_get_no_burst_and_fewer_turns():
     assert schedule(0.005, 0.5) == (3, 20)
-    assert schedule(5, 1) == (1, 2)
-    assert schedule(5, 100) == (1, 10)  # a slow load is worth more turns
+    assert [schedule(seconds, 1) for seconds in (0.5, 5)] == [(2, 6), (1, 10)]  # enough to meet every tenth call
+    assert schedule(5, 160) == (1, 16)  # a slow load is worth more turns
 
 
 def test_rounding_is_not_a_different_output():

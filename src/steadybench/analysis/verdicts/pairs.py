@@ -13,6 +13,7 @@ from steadybench.core.files import write_atomically
 from steadybench.core.result import Metric, Rank, Trial
 
 SCHEMA_VERSION = 1
+FEWEST_CALLS = 10  # of each side in a pair. Its workers are fresh, so shorter pairs might all end before a stall
 
 
 class Side(TypedDict):

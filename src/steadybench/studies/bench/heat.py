@@ -1,12 +1,13 @@
 """Measures pairs. A machine's speed drifts over seconds, so the two sides take turns of a few calls each."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from steadybench.analysis.assemble import timestamp
-from steadybench.analysis.verdicts.pairs import SCHEMA_VERSION, Pair
+from steadybench.analysis.verdicts.pairs import FEWEST_CALLS, SCHEMA_VERSION, Pair
 from steadybench.studies.bench.player import Player, SideFailure
 from steadybench.system import cgroup
 
@@ -24,7 +25,7 @@ def schedule(call_seconds: float, start_seconds: float) -> tuple[int, int]:
     """The calls in a burst, and an even number of turns."""
     burst = burst_for(call_seconds)
     affordable = max(_TURN_SECONDS, start_seconds) / (2 * burst * call_seconds)
-    return burst, min(MOST_TURNS, max(2, 2 * round(affordable / 2)))
+    return burst, min(MOST_TURNS, 2 * max(math.ceil(FEWEST_CALLS / burst / 2), round(affordable / 2)))
 
 
 def has_room_for(held: int) -> bool:
