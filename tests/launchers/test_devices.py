@@ -13,4 +13,4 @@ from steadybench.system import gpus
 )
 def test_an_exclusive_gpu_counts_when_the_point_would_use_it(experiment, monkeypatch, choice, exclusive):
     driver.install(monkeypatch, Gpu("GPU-a"), Gpu("GPU-b", pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
-    assert gpus.is_exclusive(devices_of(experiment("backend.model=any", choice))) == exclusive
+    assert gpus.is_exclusive(devices_of(experiment("backend.model=any", "backend.device=null", choice))) == exclusive
