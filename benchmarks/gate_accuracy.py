@@ -22,9 +22,9 @@ from statistics import fmean, median, stdev
 
 from common import BENCH, machine, ratio
 
-from steadybench.analysis.metrics import latencies
 from steadybench.analysis.verdicts import pairs
 from steadybench.core import stats, store
+from steadybench.core.samples import latencies
 
 METRIC = "forward.latency"
 CANDIDATE_LAYERS = {"no change": 10, "one more layer": 11, "no change, loaded": 10, "no change, apart": 10}

@@ -1,70 +1,11 @@
-"""The work of a call over its time, and that as a share of the machine's limits.
+"""Which of the machine's limits each phase of a call is nearest to."""
 
-A rank's `work` holds `phases` (forward, or prefill and decode: each with `flops`, `weight_bytes` and `cache_bytes`),
-the `dtype` of most of the arithmetic, and, if they were measured, that rank's part of the machine's `limits`.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from statistics import median
-from typing import Any
 
-from steadybench.analysis.definition import Definition, slowest_calls
-from steadybench.core.result import Notice, Rank, Result, Trial
-
-
-def _phases(rank: Rank) -> dict[str, Any]:
-    return dict(rank.get("work", {}).get("phases", {}))
-
-
-def amount(ranks: list[Rank], phase: str, kind: str) -> float:
-    """The operations (`flops`) or the bytes (`bandwidth`) of one pass through a phase, over all ranks."""
-    fields = ("flops",) if kind == "flops" else ("weight_bytes", "cache_bytes")
-    return float(sum(_phases(rank)[phase][field] for rank in ranks for field in fields))
-
-
-def limit(ranks: list[Rank], kind: str) -> float | None:
-    parts = [rank.get("work", {}).get("limits", {}).get(kind) for rank in ranks]
-    return float(sum(parts)) if all(parts) else None
-
-
-def _seconds(ranks: list[Rank], phase: str) -> list[float]:
-    """One sample for each call. Decoding's is the call's mean step."""
-    calls = slowest_calls(ranks)
-    if phase == "forward":
-        return [call["latency"] for call in calls]
-    marks = [times for call in calls if (times := call.get("token_times"))]
-    if phase == "prefill":
-        return [times[0] for times in marks]
-    return [(times[-1] - times[0]) / (len(times) - 1) for times in marks if len(times) > 1]
-
-
-def rates(ranks: list[Rank], phase: str, kind: str) -> list[float]:
-    if not all(phase in _phases(rank) for rank in ranks):
-        return []
-    work = amount(ranks, phase, kind)
-    return [work / seconds for seconds in _seconds(ranks, phase) if seconds > 0]
-
-
-def shares(ranks: list[Rank], phase: str, kind: str) -> list[float]:
-    most = limit(ranks, kind)
-    withheld = any(("efficiency.mbu" if phase == "decode" else "efficiency.mfu") in r["unavailable"] for r in ranks)
-    return [rate / most for rate in rates(ranks, phase, kind)] if most and not withheld else []
-
-
-def _samples(figures: Callable[[list[Rank], str, str], list[float]], kind: str) -> Callable[[list[Rank]], list[float]]:
-    def samples(ranks: list[Rank]) -> list[float]:
-        first = "prefill" if ranks[0]["method"] == "generate" else "forward"
-        return figures(ranks, first if kind == "flops" else "decode", kind)
-
-    return samples
-
-
-METRICS: dict[str, Definition] = {
-    "efficiency.flops": Definition("Arithmetic rate", "FLOP/s", _samples(rates, "flops"), None, True),
-    "efficiency.mfu": Definition("MFU", "share", _samples(shares, "flops"), None, True),
-    "efficiency.bandwidth": Definition("Decode bandwidth", "B/s", _samples(rates, "bandwidth"), "generate", True),
-    "efficiency.mbu": Definition("MBU", "share", _samples(shares, "bandwidth"), "generate", True),
-}
+from steadybench.core.metrics import METRICS
+from steadybench.core.result import Notice, Result, Trial
+from steadybench.core.samples import shares
 
 
 def pressures(result: Result) -> dict[str, dict[str, float]]:
@@ -73,7 +14,7 @@ def pressures(result: Result) -> dict[str, dict[str, float]]:
     measured = [trial["ranks"] for trial in result.trials if trial["status"] == "ok"]
     for phase in ("forward", "prefill", "decode"):
         samples = {
-            name: [share for ranks in measured for share in shares(ranks, phase, kind)]
+            name: [share for ranks in measured for share in shares(ranks, kind, phase)]
             for name, kind in (("compute", "flops"), ("memory", "bandwidth"))
         }
         if all(samples.values()):

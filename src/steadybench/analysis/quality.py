@@ -1,47 +1,8 @@
 """Scores and drift, as metrics."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from steadybench.analysis.definition import Definition
-from steadybench.core.result import Metric, Rank, Trial
-
-_SHARES = {
-    "accuracy": "Accuracy",
-    "top5_accuracy": "Top-5 accuracy",
-    "f1": "F1",
-    "exact_match": "Exact match",
-    "precision": "Precision",
-    "recall": "Recall",
-    "f1_macro": "Macro F1",
-    "f1_weighted": "Weighted F1",
-    "agreement": "Top-1 agreement",
-}
-_CORRELATIONS = {
-    "matthews_correlation": "Matthews correlation",
-    "pearsonr": "Pearson correlation",
-    "spearmanr": "Spearman correlation",
-}
-_LOSSES = {
-    "mse": "Mean squared error",
-    "rmse": "Root mean squared error",
-    "mae": "Mean absolute error",
-    "perplexity": "Perplexity",
-    "kl": "KL divergence",
-    "output_error": "Relative output error",
-}
-
-
-def _definition(name: str, label: str) -> Definition:
-    def samples(ranks: list[Rank]) -> Sequence[float]:
-        score = ranks[0].get("quality", {}).get("scores", {}).get(name)
-        return [] if score is None else [score]
-
-    return Definition(label, "", samples, higher_is_better=name not in _LOSSES)
-
-
-METRICS = {f"quality.{name}": _definition(name, label) for name, label in (_SHARES | _CORRELATIONS | _LOSSES).items()}
-SHARES = frozenset(f"quality.{name}" for name in _SHARES)  # these read as percentages, and their changes as points
+from steadybench.core.result import Metric, Trial
 
 
 def records(trials: list[Trial]) -> list[dict[str, Any]]:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from steadybench.analysis.metrics import METRICS
 from steadybench.config import values
 from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core.errors import ConfigError, suggest
+from steadybench.core.metrics import METRICS
 from steadybench.core.result import Result
 
 Record = dict[str, Any]

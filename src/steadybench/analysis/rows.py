@@ -35,6 +35,7 @@ class Row:
     settings: dict[str, Any]
     defaults: dict[str, Any]
     values: dict[str, float | None]
+    units: dict[str, str]
     latency: Metric
     warnings: list[Notice]
     start_method: str | None
@@ -51,6 +52,7 @@ class Row:
             settings={_shared(json.dumps(key)): value for key, value in result.settings.items()},
             defaults=_shared(json.dumps(defaults)),
             values={_shared(json.dumps(name)): metric["value"] for name, metric in result.metrics.items()},
+            units=_shared(json.dumps({name: metric["unit"] for name, metric in result.metrics.items()})),
             latency={
                 key: latency[key] for key in ("value", "p10", "p90", "interval", "trial_values") if key in latency
             },

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from statistics import median
 
 from steadybench.analysis import efficiency
-from steadybench.analysis.metrics import latencies
 from steadybench.core import stats
 from steadybench.core.result import Notice, Rank, Trial
+from steadybench.core.samples import latencies
 
 _SHORTEST_WATCH = 0.25  # seconds; the kernel counts CPU time in hundredths
 

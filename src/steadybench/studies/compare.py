@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.same_point import labels, newest, pair_up
 from steadybench.analysis.verdicts import quality, rule
 from steadybench.analysis.verdicts.contrast import changed, contrast
-from steadybench.analysis.verdicts.criteria import Criteria, is_score, why_unlike, why_unmeasured
+from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict
 from steadybench.core import store
 from steadybench.core.errors import StoreError
+from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
 from steadybench.system import environment
 
@@ -87,7 +87,8 @@ def _judge_point(verdict: Verdict, point: str, sides: dict[str, Result], criteri
         whole = {side: store.read(result.path) for side, result in sides.items() if result.path}
         quality.judge(verdict, point, whole, criteria, shares)
     for name in names:
-        found = Comparison(point=point, metric=name, threshold=criteria.threshold_of(name), unit=definition(name).unit)
+        unit = definition(name, "s").unit  # a name without a row was let through only if it is stored in seconds
+        found = Comparison(point=point, metric=name, threshold=criteria.threshold_of(name), unit=unit)
         verdict.comparisons.append(found)
         found.reason = why_unmeasured(name, metrics)
         if not found.reason:

@@ -1,6 +1,8 @@
 """How near a point runs to the machine's limits."""
 
 from steadybench.analysis import efficiency
+from steadybench.core import samples
+from steadybench.core.metrics import METRICS
 from steadybench.core.result import Rank, Result
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -15,13 +17,13 @@ def _table(result: Result, ranks: list[Rank]) -> Table:
     for kind, rate_name, share_name in _ROWS:
         if (rate := result.value(rate_name)) is None:
             continue
-        phase = "decode" if kind == "bandwidth" else "prefill" if ranks[0]["method"] == "generate" else "forward"
+        phase = samples.phase_of(ranks, kind)
         unit, digits = result.metrics[rate_name]["unit"], units.digits_for(result.metrics[rate_name])
-        work = units.quantity(efficiency.amount(ranks, phase, kind), unit.removesuffix("/s"))
+        work = units.quantity(samples.amount(ranks, kind, phase), unit.removesuffix("/s"))
         row = [{"decode": "Decoding step"}.get(phase, phase.capitalize()), work, units.quantity(rate, unit, digits)]
         if (share := result.value(share_name)) is not None:
             limit = units.quantity(rate / share, unit) + (f" in {ranks[0]['work']['dtype']}" if kind == "flops" else "")
-            row += [limit, f"{units.quantity(share, 'share', 2)} {efficiency.METRICS[share_name].label}", bounds[phase]]
+            row += [limit, f"{units.quantity(share, 'share', 2)} {METRICS[share_name].label}", bounds[phase]]
         table.rows.append(row)
     columns = max(map(len, table.rows), default=0)
     rows = [[*row, *[""] * (columns - len(row))] for row in table.rows]
@@ -30,19 +32,19 @@ def _table(result: Result, ranks: list[Rank]) -> Table:
 
 def _missing(result: Result) -> Document:
     labels: dict[str, list[str]] = {}
-    for name, definition in efficiency.METRICS.items():
-        if reason := result.metrics.get(name, {}).get("unavailable"):
+    for name, definition in METRICS.items():
+        if name.startswith("efficiency.") and (reason := result.metrics.get(name, {}).get("unavailable")):
             labels.setdefault(reason, []).append(definition.label)
     lines: Document = []
     for reason, names in labels.items():
-        whole = efficiency.METRICS["efficiency.flops"].label in names
+        whole = METRICS["efficiency.flops"].label in names
         subject = "Efficiency is" if whole else f"{' and '.join(names)} {'are' if names[1:] else 'is'}"
         lines.append(Line(f"{subject} unavailable, because {reason}.", "cyan", "note"))
     return lines
 
 
 def describe(result: Result) -> Document:
-    if not any(name in result.metrics for name in efficiency.METRICS):
+    if not any(name.startswith("efficiency.") for name in result.metrics):
         return []
     notes = _missing(result)
     ranks = next((trial["ranks"] for trial in result.trials if all("work" in rank for rank in trial["ranks"])), None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from steadybench.analysis.metrics import definition
+from steadybench.core.metrics import definition
 from steadybench.core.result import Notice, Result
 from steadybench.views import efficiency, profile, quality, units
 from steadybench.views.document import Document, Line, Table

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from steadybench.analysis.quality import METRICS, SHARES, records
+from steadybench.analysis.quality import records
+from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.core.result import Result
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -41,9 +42,9 @@ def describe(result: Result) -> Document:
         return []
     table, missing = Table(["Score", "Value", "95% interval"], "lrr"), []
     for name, metric in result.metrics.items():
-        if not name.startswith("quality."):
+        if not is_score(name):
             continue
-        label = METRICS[name].label if name in METRICS else name
+        label = definition(name).label
         if metric["value"] is None:
             missing.append(Line(f"{label} is unavailable, because {metric['unavailable']}.", "cyan", "note"))
         else:

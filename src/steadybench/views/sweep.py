@@ -5,25 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steadybench.analysis import quality as scores
-from steadybench.analysis.metrics import METRICS
 from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Row, places, varying_keys
+from steadybench.core.metrics import METRICS, is_score
 from steadybench.core.result import Notice
 from steadybench.views import quality, units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.point import notice_line
 
-_COLUMNS = {
-    "generate.ttft": "first token",
-    "generate.throughput": "tokens/s",
-    "forward.throughput": "samples/s",
-    "memory.weights": "weights",
-    "memory.peak": "peak",
-    "memory.device_peak": "GPU peak",
-    **{name: name.removeprefix("quality.").replace("_", " ") for name in scores.METRICS},
-    "quality.kl": "KL",
-}
-_WHERE_THERE_IS_ROOM = {"efficiency.mfu": "MFU", "efficiency.mbu": "MBU"}
+_COLUMNS = {row.name: row.column for row in METRICS.values() if row.column and row.unit != "share"}
+_WHERE_THERE_IS_ROOM = {row.name: row.column for row in METRICS.values() if row.column and row.unit == "share"}
 _ROOM = 120  # characters
 _LONGEST_VALUE = 40
 _MOST_LISTED = 12
@@ -48,9 +38,9 @@ def _figure(row: Row, name: str) -> str:
     value = row.values.get(name)
     if value is None:
         return "n/a" if name in row.values else ""
-    if name in scores.METRICS:
+    if is_score(name):
         return quality.figure(name, value)
-    unit = METRICS[name].unit if name in METRICS else "s"
+    unit = row.units[name]
     return units.quantity(value, unit).removesuffix(f" {unit}" if "/" in unit else "")
 
 
@@ -112,9 +102,7 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
     ranking = places(rows) if len(rows) > 1 else {}
     wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, "forward.latency", "generate.latency")}
     # A score without a value is itself a finding.
-    present = {
-        name for row in rows for name, value in row.values.items() if value is not None or name in scores.METRICS
-    }
+    present = {name for row in rows for name, value in row.values.items() if value is not None or is_score(name)}
     figures = [name for name in wanted if name in present]
 
     def rank(index: int) -> str:

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from steadybench.analysis.metrics import definition
-from steadybench.analysis.quality import SHARES
+from steadybench.core.metrics import SHARES, definition
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.point import notice_line

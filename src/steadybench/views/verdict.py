@@ -6,10 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from steadybench.analysis.metrics import definition
-from steadybench.analysis.quality import SHARES
-from steadybench.analysis.verdicts.criteria import is_score
 from steadybench.analysis.verdicts.verdict import Comparison, Verdict
+from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.quality import figure

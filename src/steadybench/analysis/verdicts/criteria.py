@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from steadybench.analysis.metrics import METRICS, definition
-from steadybench.analysis.quality import SHARES
 from steadybench.core.errors import ConfigError, suggest
+from steadybench.core.metrics import METRICS, SHARES, definition, is_score
 from steadybench.core.result import Metric
 
-_MEMORY = ("memory.weights", "memory.working", "memory.peak", "memory.device_peak")
-_TIMES = ("forward.latency", "generate.ttft", "generate.itl")
+_MEMORY = [row.name for row in METRICS.values() if row.gated and row.unit == "B"]
+_TIMES = [row.name for row in METRICS.values() if row.gated and row.unit != "B"]
 # Distances from the float32 model. The baseline's are often 0, and no share of that allows anything.
 DISTANCES = ("quality.kl", "quality.output_error")
 DRIFT = ("quality.agreement", *DISTANCES)
@@ -23,10 +22,6 @@ def percentage(text: str, flag: str) -> float:
     if not 0 < share < (math.inf if text.endswith("%") else 1):
         raise ConfigError(f"{flag} is not valid. Give a percentage above zero with its sign, such as 5%.")
     return share
-
-
-def is_score(name: str) -> bool:
-    return name.startswith("quality.")
 
 
 def what_gives(score: str) -> str:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.verdicts import rule
 from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
 from steadybench.analysis.verdicts.pairs import Pair, metrics_of, turn_values
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Scale
 from steadybench.core import stats
+from steadybench.core.metrics import definition
 
 _EXACT = "memory.weights"  # counted and not measured, so one pair settles it
 _PAIRS_AFTER_REGRESSION = 8  # the verdict is known by then, and the other metrics only add detail

@@ -6,10 +6,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NotRequired, TypedDict
 
-from steadybench.analysis.metrics import compute, definition
+from steadybench.analysis.metrics import compute
 from steadybench.core import store
 from steadybench.core.errors import StoreError
 from steadybench.core.files import write_atomically
+from steadybench.core.metrics import definition
 from steadybench.core.result import Metric, Rank, Trial
 
 SCHEMA_VERSION = 1

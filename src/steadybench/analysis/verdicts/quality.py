@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.quality_difference import paired
 from steadybench.analysis.verdicts import rule
-from steadybench.analysis.verdicts.criteria import DISTANCES, Criteria, is_score, why_unmeasured
+from steadybench.analysis.verdicts.criteria import DISTANCES, Criteria, why_unmeasured
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, Comparison, Verdict
+from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from steadybench.analysis.metrics import definition
-from steadybench.analysis.verdicts.criteria import Criteria, is_score, what_gives
+from steadybench.analysis.verdicts.criteria import Criteria, what_gives
 from steadybench.analysis.verdicts.rule import Estimate
 from steadybench.core.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_INTERRUPTED, EXIT_OK, EXIT_REFUSED
+from steadybench.core.metrics import definition, is_score
 
 SCHEMA_VERSION = 1
 BASELINE, CANDIDATE = SIDES = ("baseline", "candidate")

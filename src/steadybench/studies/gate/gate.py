@@ -9,7 +9,6 @@ from statistics import median
 from typing import Any
 
 from steadybench.analysis.assemble import assemble
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.verdicts import pairs, quality
 from steadybench.analysis.verdicts.contrast import contrast, output_difference
 from steadybench.analysis.verdicts.criteria import Criteria
@@ -18,6 +17,7 @@ from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Fa
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.files import write_atomically
+from steadybench.core.metrics import definition
 from steadybench.core.result import Notice, Rank, Result
 from steadybench.launchers.base import Launchers
 from steadybench.measure.session import Progress

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.verdicts.criteria import DRIFT, Criteria, what_gives
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.evaluation import EvaluationConfig, score_names
@@ -16,6 +15,7 @@ from steadybench.config.onnx_quantization import OnnxStatic
 from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import not_applicable
 from steadybench.core.errors import ConfigError, Unsupported
+from steadybench.core.metrics import definition
 from steadybench.core.result import Notice
 from steadybench.launchers.interpreter import devices_of
 

@@ -8,10 +8,10 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 from steadybench.analysis.assemble import assemble
-from steadybench.analysis.metrics import latencies
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core import store
 from steadybench.core.result import Notice, Result, Trial
+from steadybench.core.samples import latencies
 from steadybench.launchers.base import Launchers, Report
 from steadybench.measure.session import Progress
 from steadybench.studies.bench.heat import MOST_TURNS, Match, burst_for

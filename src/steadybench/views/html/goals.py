@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.rows import within_noise
 from steadybench.analysis.verdicts.verdict import Scale
 from steadybench.core import store
 from steadybench.core.errors import StoreError
+from steadybench.core.metrics import definition
 from steadybench.views.html.entries import LATENCY, Entry
 from steadybench.views.html.words import figure_text, label_of
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from steadybench.analysis import quality
-from steadybench.analysis.metrics import definition
+from steadybench.core.metrics import definition
 from steadybench.views.html.entries import LATENCY, Entry, Points, grouped, order
 from steadybench.views.html.goals import memory_metric
 from steadybench.views.html.words import figure_text, label_of
@@ -44,7 +43,7 @@ class Overview:
         return {
             name: {
                 "label": label_of(name),
-                "unit": "share" if name in quality.SHARES else self._units[name],
+                "unit": "share" if definition(name).percent else self._units[name],
                 "higher": definition(name).higher_is_better,
             }
             for name in self._metrics

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from steadybench.analysis.definition import slowest_calls
-from steadybench.analysis.metrics import latencies
 from steadybench.core import stats
 from steadybench.core.result import Call, Rank, Result
+from steadybench.core.samples import latencies, slowest_calls
 
 _MOST_BINS = 40
 _WIDE = 5  # a ratio of the slowest call to the fastest, past which the bins widen geometrically

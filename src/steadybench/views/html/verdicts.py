@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from steadybench.analysis.metrics import definition
 from steadybench.analysis.verdicts.verdict import SCHEMA_VERSION, Comparison, Difference, Failure, Remark, Verdict
 from steadybench.core.errors import StoreError
+from steadybench.core.metrics import definition
 from steadybench.views import verdict as verdict_text
 from steadybench.views.document import Line
 from steadybench.views.html import markup

@@ -1,6 +1,6 @@
 """The names of metrics and the text of figures, as every part of the report gives them."""
 
-from steadybench.analysis.metrics import definition
+from steadybench.core.metrics import definition
 from steadybench.views import quality, units
 from steadybench.views.html.entries import LATENCY, Figure
 

@@ -1,0 +1,106 @@
+"""The table of metrics. To add one, add its row here and its line in docs/metrics.md."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+from steadybench.core import samples
+from steadybench.core.result import Rank
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    label: str
+    unit: str  # "share" is a share of one of the machine's limits; a score has no unit
+    samples: Callable[[list[Rank]], Sequence[float]]  # of one trial; none where it was not measured
+    _: KW_ONLY
+    higher_is_better: bool = False
+    method: str | None = None  # the only kind of call that has it
+    gated: bool = False  # judged by a gate or a comparison that names no metric
+    column: str | None = None  # its header, if a table of many points has it unasked
+    percent: bool = False  # a score that reads as a percentage, and its changes as points
+
+
+_rate = partial(Definition, higher_is_better=True)
+
+
+def _one_off(name: str, label: str) -> Definition:
+    return Definition(name, label, "s", lambda ranks: samples.one_off(ranks, name))
+
+
+def _memory(name: str, label: str, gated: bool = True, column: str | None = None) -> Definition:
+    return Definition(name, label, "B", lambda ranks: samples.memory(ranks, name), gated=gated, column=column)
+
+
+def _score(name: str, label: str, higher: bool = True, percent: bool = False, column: str | None = None) -> Definition:
+    short = name.removeprefix("quality.")
+    scores, column = partial(samples.score, name=short), column or short.replace("_", " ")
+    return Definition(name, label, "", scores, higher_is_better=higher, percent=percent, column=column)
+
+
+# fmt: off
+_ROWS = (
+    Definition("forward.latency", "Forward call", "s", samples.latencies, method="forward", gated=True),
+    _rate("forward.throughput", "Throughput", "samples/s", samples.sample_rates, method="forward", column="samples/s"),
+    Definition("generate.latency", "Generate call", "s", samples.latencies, method="generate"),
+    Definition("generate.ttft", "Time to first token", "s", samples.first_tokens, method="generate", gated=True,
+               column="first token"),
+    Definition("generate.itl", "Time between tokens", "s", samples.token_gaps, method="generate", gated=True),
+    _rate("generate.throughput", "Throughput", "tokens/s", samples.token_rates, method="generate", column="tokens/s"),
+    _rate("decode.throughput", "Decode throughput", "tokens/s", samples.decode_rates, method="generate"),
+    Definition("load.latency", "Load", "s", lambda ranks: [max(rank["load"] for rank in ranks)]),
+    Definition("first_call.latency", "First call", "s", lambda ranks: [max(r["first_call"]["latency"] for r in ranks)]),
+    _one_off("compile.latency", "Compile"),
+
+    _memory("memory.weights", "Weights", column="weights"),
+    _memory("memory.working", "Working memory"),
+    _memory("memory.peak", "Peak process memory", column="peak"),
+    _memory("memory.device_peak", "Peak GPU memory", column="GPU peak"),
+    _memory("memory.device_reserved", "GPU memory reserved", gated=False),
+    Definition("energy.total", "Energy", "J", lambda ranks: []),
+
+    _rate("efficiency.flops", "Arithmetic rate", "FLOP/s", partial(samples.rates, kind="flops")),
+    _rate("efficiency.mfu", "MFU", "share", partial(samples.shares, kind="flops"), column="MFU"),
+    _rate("efficiency.bandwidth", "Decode bandwidth", "B/s", partial(samples.rates, kind="bandwidth"),
+          method="generate"),
+    _rate("efficiency.mbu", "MBU", "share", partial(samples.shares, kind="bandwidth"), method="generate", column="MBU"),
+
+    _score("quality.accuracy", "Accuracy", percent=True),
+    _score("quality.top5_accuracy", "Top-5 accuracy", percent=True),
+    _score("quality.f1", "F1", percent=True),
+    _score("quality.exact_match", "Exact match", percent=True),
+    _score("quality.precision", "Precision", percent=True),
+    _score("quality.recall", "Recall", percent=True),
+    _score("quality.f1_macro", "Macro F1", percent=True),
+    _score("quality.f1_weighted", "Weighted F1", percent=True),
+    _score("quality.agreement", "Top-1 agreement", percent=True),
+    _score("quality.matthews_correlation", "Matthews correlation"),
+    _score("quality.pearsonr", "Pearson correlation"),
+    _score("quality.spearmanr", "Spearman correlation"),
+    _score("quality.mse", "Mean squared error", higher=False),
+    _score("quality.rmse", "Root mean squared error", higher=False),
+    _score("quality.mae", "Mean absolute error", higher=False),
+    _score("quality.perplexity", "Perplexity", higher=False),
+    _score("quality.kl", "KL divergence", higher=False, column="KL"),
+    _score("quality.output_error", "Relative output error", higher=False),
+)
+# fmt: on
+
+METRICS = {row.name: row for row in _ROWS}
+SHARES = frozenset(row.name for row in _ROWS if row.percent)
+
+
+def is_score(name: str) -> bool:
+    return name.startswith("quality.")
+
+
+def definition(name: str, unit: str = "") -> Definition:
+    """The row of a metric. A name without one, such as a plug-in's own, has only the `unit` stored with it."""
+    return METRICS.get(name) or Definition(name, name, unit, lambda ranks: [])
+
+
+def recorded(ranks: list[Rank]) -> dict[str, Definition]:
+    """The rows that fit a trial's kind of call, and one for each other time that its engine took."""
+    rows = {name: row for name, row in METRICS.items() if row.method in (None, ranks[0]["method"])}
+    return rows | {name: _one_off(name, name) for name in ranks[0]["timings"] if name not in METRICS}

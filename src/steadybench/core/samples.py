@@ -1,0 +1,103 @@
+"""What the ranks of one trial recorded → the samples that metrics are made of."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+
+from steadybench.core.result import Call, Rank
+
+
+def slowest_calls(ranks: list[Rank]) -> list[Call]:
+    """A call takes as long as its slowest rank."""
+    return [max(calls, key=lambda call: call["latency"]) for calls in zip(*(r["calls"] for r in ranks), strict=True)]
+
+
+def latencies(ranks: list[Rank]) -> list[float]:
+    return [call["latency"] for call in slowest_calls(ranks)]
+
+
+def sample_rates(ranks: list[Rank]) -> list[float]:
+    return [ranks[0]["batch_size"] / latency for latency in latencies(ranks)]
+
+
+def _timed_tokens(ranks: list[Rank]) -> list[tuple[Call, list[float]]]:
+    return [(call, call["token_times"]) for call in slowest_calls(ranks) if call.get("token_times")]
+
+
+def first_tokens(ranks: list[Rank]) -> list[float]:
+    return [times[0] for _, times in _timed_tokens(ranks)]
+
+
+def token_gaps(ranks: list[Rank]) -> list[float]:
+    return [later - earlier for _, times in _timed_tokens(ranks) for earlier, later in pairwise(times)]
+
+
+def token_rates(ranks: list[Rank]) -> list[float]:
+    return [call["sequences"] * call["new_tokens"] / call["latency"] for call in slowest_calls(ranks)]
+
+
+def decode_rates(ranks: list[Rank]) -> list[float]:
+    timed = [(call, times) for call, times in _timed_tokens(ranks) if times[-1] > times[0]]
+    return [call["sequences"] * (len(times) - 1) / (times[-1] - times[0]) for call, times in timed]
+
+
+def one_off(ranks: list[Rank], name: str) -> list[float]:
+    """A time that the engine took itself, once."""
+    seconds = [rank["timings"][name] for rank in ranks if name in rank["timings"]]
+    return [max(seconds)] if seconds else []
+
+
+def memory(ranks: list[Rank], name: str) -> Sequence[float]:
+    """The largest rank's."""
+    measured = [rank["memory"].get(name, []) for rank in ranks]
+    return max(measured, key=median) if all(measured) else []
+
+
+def score(ranks: list[Rank], name: str) -> list[float]:
+    """All ranks compute the same."""
+    value = ranks[0]["quality"]["scores"].get(name) if "quality" in ranks[0] else None
+    return [] if value is None else [value]
+
+
+# Below, `kind` is `flops` or `bandwidth`, and `phase` is `forward`, `prefill` or `decode`.
+
+
+def phase_of(ranks: list[Rank], kind: str) -> str:
+    """The phase whose rate of this kind is a metric."""
+    return "decode" if kind == "bandwidth" else "prefill" if ranks[0]["method"] == "generate" else "forward"
+
+
+def amount(ranks: list[Rank], kind: str, phase: str) -> float:
+    """The operations or the bytes of one pass through a phase, over all ranks."""
+    parts = [rank["work"]["phases"][phase] for rank in ranks]
+    return float(
+        sum(part["flops"] if kind == "flops" else part["weight_bytes"] + part["cache_bytes"] for part in parts)
+    )
+
+
+def limit(ranks: list[Rank], kind: str) -> float | None:
+    """The most that the machine does in a second, if every rank probed its part."""
+    parts = [rank.get("work", {}).get("limits", {}).get(kind) for rank in ranks]
+    return float(sum(parts)) if all(parts) else None
+
+
+def _seconds(ranks: list[Rank], phase: str) -> list[float]:
+    """One sample for each call. Decoding's is the call's mean step."""
+    if phase != "decode":
+        return latencies(ranks) if phase == "forward" else first_tokens(ranks)
+    return [(times[-1] - times[0]) / (len(times) - 1) for _, times in _timed_tokens(ranks) if len(times) > 1]
+
+
+def rates(ranks: list[Rank], kind: str, phase: str | None = None) -> list[float]:
+    phase = phase or phase_of(ranks, kind)
+    if not all(phase in rank.get("work", {}).get("phases", {}) for rank in ranks):
+        return []
+    work = amount(ranks, kind, phase)
+    return [work / seconds for seconds in _seconds(ranks, phase) if seconds > 0]
+
+
+def shares(ranks: list[Rank], kind: str, phase: str | None = None) -> list[float]:
+    """The rates as shares of the machine's limit."""
+    phase, most = phase or phase_of(ranks, kind), limit(ranks, kind)
+    withheld = any(("efficiency.mbu" if phase == "decode" else "efficiency.mfu") in r["unavailable"] for r in ranks)
+    return [rate / most for rate in rates(ranks, kind, phase)] if most and not withheld else []
