@@ -9,6 +9,7 @@ import transformers
 from support import models
 from support.started import FORWARD, effective, said
 
+from steadybench.config.pytorch import BNB_INTERNALS
 from steadybench.hf.models import census
 
 REPACKS = bitsandbytes.functional.has_avx512bf16()
@@ -77,7 +78,7 @@ def test_the_compute_dtype_is_also_that_of_the_rest(start, llama, name):
     found = effective(scenario)
     assert (found["dtype"], found["output_dtype"]) == (name, name)
     assert found["compute_dtype"] == ("bfloat16" if REPACKS else name)
-    assert bool(said(scenario, "compute_dtype_differs")) == (found["compute_dtype"] != name)
+    assert bool(said(scenario, "compute_dtype_differs")) == (REPACKS and name == "float32")
 
 
 @pytest.mark.parametrize("group", ["backend", "quantization"])
@@ -174,6 +175,8 @@ def test_torchao_takes_the_arguments_of_both_classes(start, refusal, llama):
 )
 def test_a_missing_package_is_named(refusal, llama, monkeypatch, method, module, package):
     monkeypatch.setitem(sys.modules, module, None)
+    if method == "bnb":
+        monkeypatch.delitem(sys.modules, BNB_INTERNALS, raising=False)
     settings = f"backend.quantization_config={{quant_method:{method},load_in_8bit:true}}"
     assert f"pip install {package}" in refusal(llama, settings)
 

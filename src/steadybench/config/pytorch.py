@@ -16,6 +16,7 @@ from steadybench.core.result import Notice
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
 
+BNB_INTERNALS = "steadybench.engines.pytorch.bnb_internals"  # bitsandbytes is imported only through it
 _CACHES = ("dynamic", "static", "offloaded", "offloaded_static", "quantized")
 _OLD_CACHE_NAMES = {
     **dict.fromkeys(("sliding_window", "hybrid", "hybrid_chunked"), "static"),
@@ -124,7 +125,7 @@ class PyTorchConfig(ParallelOptions):
         return self.no_weights
 
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
-        needs = {"bitsandbytes": isinstance(experiment.quantization, BnbConfig), "peft": self.peft_type}
+        needs = {BNB_INTERNALS: isinstance(experiment.quantization, BnbConfig), "peft": self.peft_type}
         return tuple(name for name, needed in needs.items() if needed)
 
     def resolve(self) -> Iterator[Notice]:

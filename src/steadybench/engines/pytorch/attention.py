@@ -6,6 +6,7 @@ from typing import Any
 from steadybench.core.errors import Unsupported
 from steadybench.engines.pytorch.outline import outline
 from steadybench.engines.pytorch.step import Step
+from steadybench.hf.models import internals
 
 
 class Attention(Step):
@@ -24,7 +25,7 @@ class Attention(Step):
         loader["attn_implementation"] = asked
 
     def effective(self, model: Any) -> dict[str, Any]:
-        asked, used = self.config.attn_implementation, self.engine.base.config._attn_implementation
+        asked, used = self.config.attn_implementation, internals.attention(self.engine.base.config)
         if not any(re.search("att(n|ention)", f"{path} {type(part)}", re.I) for path, part in model.named_modules()):
             used = None
             if asked:

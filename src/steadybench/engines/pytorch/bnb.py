@@ -2,19 +2,21 @@
 
 import importlib
 import re
+from collections import Counter
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.quantizers.base import HfQuantizer
 
+from steadybench.config.pytorch import BNB_INTERNALS
 from steadybench.config.quantization import BnbConfig
-from steadybench.core.errors import Unsupported, missing_package
-from steadybench.engines.pytorch.outline import matching, outline
+from steadybench.config.quantization_map import BITSANDBYTES
+from steadybench.core.errors import Unsupported
+from steadybench.engines.pytorch.outline import matching, outline, require
 from steadybench.engines.pytorch.step import Step
-from steadybench.hf.models.census import dtype_name
+from steadybench.hf.models import internals
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
@@ -27,29 +29,25 @@ def _run_in_float32(module: nn.Module, outside: torch.dtype) -> None:
     module.register_forward_hook(lambda _, args, output: _cast(output, outside) if tree_leaves(output) else output)
 
 
-def _is_repacked(layer: Any) -> bool:
-    """On a CPU with AVX-512 BF16 the first call rewrites a 4-bit weight for a kernel that computes in bfloat16."""
-    return bool(getattr(layer.weight.quant_state, "packing_format_for_cpu", False))
-
-
 class Bnb(Step):
     key = "quantization"
+    _library: Any = None  # bnb_internals, if this model is quantized with it
     _in_float32: tuple[str, ...] = ()
 
     def prepare(self, loader: dict[str, Any]) -> None:
-        spec = self.session.experiment.quantization
+        spec, stored = self.session.experiment.quantization, internals.stored_method(self.engine.source.config)
+        if not (isinstance(spec, BnbConfig) or stored == BITSANDBYTES):
+            return
+        needed_by = "This quantized checkpoint" if stored else f"quantization={spec.name}"
+        self._library = require(BNB_INTERNALS, needed_by, "bitsandbytes")
+        importlib.import_module("transformers.integrations.bitsandbytes")
         if not isinstance(spec, BnbConfig):
             return
-        if getattr(self.engine.source.config, "quantization_config", None):
+        if stored:
             raise Unsupported(
                 f"The checkpoint is quantized already, so quantization={spec.name} would be ignored. "
                 "Use quantization=none to measure it as it is, or an unquantized checkpoint."
             )
-        try:
-            importlib.import_module("bitsandbytes")
-        except ImportError:
-            raise missing_package(f"quantization={spec.name}", "bitsandbytes") from None
-        importlib.import_module("transformers.integrations.bitsandbytes")
         loader["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_8bit=spec.load_in_8bit,
             load_in_4bit=spec.load_in_4bit,
@@ -67,16 +65,15 @@ class Bnb(Step):
             path for path in dict.fromkeys(kept) if not path.startswith(tuple(f"{k}." for k in kept))
         )
         # A list of our own replaces the library's. That names a head with a bias by the bias, and so misses it.
-        heads = [path.removesuffix(".bias") for path in HfQuantizer.get_modules_to_not_convert(model)]
+        heads = [path.removesuffix(".bias") for path in internals.never_quantized(model)]
         paths = [*heads, *matching(spec.skip_modules, model, "quantization.skip_modules"), *kept]
         # An entry is tried as a suffix and as a pattern: bare, `classifier` would take in `pre_classifier`.
         return [rf"{re.escape(path)}(\.|$)" for path in paths]
 
     def apply(self, model: Any) -> Any:
-        for layer in model.modules():
-            # bitsandbytes repacks for such a CPU without looking at the sizes, and then fails.
-            if vars(layer).get("support_avx512bf16_for_cpu") and (layer.out_features % 32 or layer.in_features % 64):
-                layer.support_avx512bf16_for_cpu = False
+        if not self._library:
+            return model
+        self._library.spare_odd_sizes(model)
         outside = model.config.dtype
         for path in self._in_float32:
             module = model.get_submodule(path)
@@ -88,31 +85,30 @@ class Bnb(Step):
         return model
 
     def effective(self, model: Any) -> dict[str, Any]:
-        layers = [module for module in model.modules() if type(module).__module__.startswith("bitsandbytes")]
-        spec = self.session.experiment.quantization
+        layers = self._library.layers(model) if self._library else []
         if not layers:
-            if isinstance(spec, BnbConfig):
-                self.session.warn(
-                    "nothing_quantized",
-                    "No layer was quantized: bitsandbytes converts only linear layers other than the output head. "
-                    "These are the figures of an unquantized model; check quantization.skip_modules.",
-                )
             return {}
-        if not hasattr(layers[0].weight, "quant_state"):
-            return {"quantization": "int8", "llm_int8_threshold": layers[0].state.threshold}
-        layer = max(layers, key=_is_repacked)
-        state = layer.weight.quant_state
-        compute = "bfloat16" if _is_repacked(layer) else dtype_name(layer.compute_dtype)
-        if isinstance(spec, BnbConfig) and compute != spec.bnb_4bit_compute_dtype:
+        # Layers of odd sizes keep the plain kernel. The account is that of most of the weights.
+        sizes: Counter[Any] = Counter()
+        for layer in layers:
+            sizes[tuple(self._library.account(layer).items())] += layer.in_features * layer.out_features
+        found = dict(sizes.most_common(1)[0][0])
+        spec = self.session.experiment.quantization
+        if isinstance(spec, BnbConfig) and spec.load_in_4bit:
+            self._compare(spec, found)
+        return found
+
+    def _compare(self, spec: BnbConfig, found: dict[str, Any]) -> None:
+        compute = found["compute_dtype"]
+        if spec.changed("bnb_4bit_compute_dtype") and compute != spec.bnb_4bit_compute_dtype:
             self.session.warn(
                 "compute_dtype_differs",
                 f"bitsandbytes computed the 4-bit layers in {compute} on this CPU, not in "
                 f"{spec.bnb_4bit_compute_dtype}. Set quantization.bnb_4bit_compute_dtype={compute} to say so.",
             )
-        if isinstance(spec, BnbConfig) and spec.bnb_4bit_use_double_quant and not state.nested:
+        if spec.bnb_4bit_use_double_quant and not found["double_quant"]:
             self.session.warn(
                 "double_quant_undone",
                 "bitsandbytes undid double quantization when it repacked the weights for this CPU, so it saved "
                 "nothing. Measure it on a GPU.",
             )
-        return {"quantization": state.quant_type, "compute_dtype": compute, "double_quant": bool(state.nested)}

@@ -1,21 +1,36 @@
-"""The model's modules without their weights, for checking options before anything is loaded."""
+"""Checking options before anything is loaded: their packages, their keys, and the model's modules without weights."""
 
 import copy
+import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from steadybench.core.errors import Unsupported, suggest
+from steadybench.core.errors import Unsupported, missing_package, suggest
+from steadybench.hf.models import internals
 
 if TYPE_CHECKING:
     from steadybench.engines.pytorch.engine import PyTorchEngine
 
 
+def require(module: str, needed_by: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise missing_package(needed_by, package) from None
+
+
+def refuse_unknown(key: str, given: Iterable[str], known: list[str], owner: str = "") -> None:
+    for name in given:
+        if name not in known:
+            raise Unsupported(f"Unknown key {key}.{name}{owner and f' for {owner}'}. {suggest(name, known, 'keys')}")
+
+
 def outline(engine: "PyTorchEngine", attention: str | None = None) -> Any:
     config = copy.deepcopy(engine.source.config_for(engine.model_class))
     if attention:
-        config._attn_implementation = attention
+        internals.choose_attention(config, attention)
     with torch.device("meta"):
         return engine.model_class(config)
 

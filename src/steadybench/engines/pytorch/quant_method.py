@@ -5,12 +5,13 @@ import inspect
 from typing import Any
 
 import torch
-from transformers.quantizers import auto
 
+from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import BITSANDBYTES
-from steadybench.core.errors import Unsupported, missing_package, suggest
+from steadybench.core.errors import Unsupported, suggest
+from steadybench.engines.pytorch.outline import refuse_unknown, require
 from steadybench.engines.pytorch.step import Step
-from steadybench.hf.models import census
+from steadybench.hf.models import census, internals
 
 KEY = "backend.quantization_config"
 # The module that a method imports, and its package. For any other method transformers' own message is passed on.
@@ -31,13 +32,6 @@ def _arguments_of(cls: Any) -> list[str]:
     return [item.name for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)]
 
 
-def _refuse_unknown(settings: dict[str, Any], known: list[str]) -> None:
-    """transformers' config classes take any argument and drop those that they do not know."""
-    for key in settings:
-        if key not in known:
-            raise Unsupported(f"Unknown key {KEY}.{key}. {suggest(key, known, 'keys')}")
-
-
 def _plain(name: str) -> str:
     return name.replace("_", "").lower().removesuffix("config")
 
@@ -46,7 +40,7 @@ def _torchao_config(config_class: Any, settings: dict[str, Any]) -> Any:
     """transformers wants an object as `quant_type`. A config names its class, and gives its arguments alongside."""
     own, name = _arguments_of(config_class), settings.get("quant_type")
     if isinstance(name, dict):  # as a checkpoint's config.json has it
-        _refuse_unknown(settings, own)
+        refuse_unknown(KEY, settings, own)
         return config_class.from_dict(settings)
     base = importlib.import_module("torchao.core.config").AOBaseConfig
     library = importlib.import_module("torchao.quantization")
@@ -58,7 +52,7 @@ def _torchao_config(config_class: Any, settings: dict[str, Any]) -> Any:
     settings.update(settings.pop("quant_type_kwargs", None) or {})
     if "group_size" in settings and "granularity" in _arguments_of(kind):
         settings["granularity"] = library.PerGroup(settings.pop("group_size"))
-    _refuse_unknown(settings, own + _arguments_of(kind))
+    refuse_unknown(KEY, settings, own + _arguments_of(kind))
     arguments = {key: value for key, value in settings.items() if key not in own}
     dtypes = {key: getattr(torch, str(value)) for key, value in arguments.items() if key.endswith("_dtype") and value}
     quant_type = kind(**arguments | dtypes)
@@ -74,36 +68,31 @@ class QuantMethod(Step):
         return None if method == BITSANDBYTES else method
 
     def prepare(self, loader: dict[str, Any]) -> None:
-        method = self._method
+        method, stored = self._method, internals.stored_method(self.engine.source.config)
         if method is None:
             return
-        classes = {name: cls for name, cls in auto.AUTO_QUANTIZATION_CONFIG_MAPPING.items() if BITSANDBYTES not in name}
+        classes = {name: cls for name, cls in internals.quantization_configs().items() if BITSANDBYTES not in name}
         if method not in classes:
             known = suggest(method, [BITSANDBYTES, *sorted(classes)])
             raise Unsupported(f"{KEY}.quant_method={method} is not known to transformers. {known}")
         if method in _PACKAGES:
-            try:
-                importlib.import_module(_PACKAGES[method][0])
-            except ImportError:
-                raise missing_package(f"{KEY}.quant_method={method}", _PACKAGES[method][1]) from None
+            require(_PACKAGES[method][0], f"{KEY}.quant_method={method}", _PACKAGES[method][1])
         settings = {key: value for key, value in self.config.quantization_config.items() if key != "quant_method"}
         if method == "torchao":
             config = _torchao_config(classes[method], settings)
             importlib.import_module("transformers.integrations.torchao")
         else:
-            _refuse_unknown(settings, _arguments_of(classes[method]))
+            refuse_unknown(KEY, settings, _arguments_of(classes[method]))  # the class would drop them
             config = classes[method](**settings)
-        stored = getattr(self.engine.source.config, "quantization_config", None)
         if stored:
             self._check_stored(method, stored)
-        quantizer = auto.AutoHfQuantizer.from_config(config, pre_quantized=bool(stored))
-        quantizer.validate_environment(device_map=loader.get("device_map"), weights_only=True)
+        internals.check_quantizer(config, bool(stored), loader.get("device_map"))
         loader["quantization_config"] = config
 
-    def _check_stored(self, method: str, stored: dict[str, Any]) -> None:
-        if stored.get("quant_method") != method:
+    def _check_stored(self, method: str, stored: str) -> None:
+        if stored != method:
             raise Unsupported(
-                f"The checkpoint is quantized already, with {stored.get('quant_method')}, so {method} cannot be "
+                f"The checkpoint is quantized already, with {stored}, so {method} cannot be "
                 f"applied. Remove {KEY}, or use an unquantized checkpoint."
             )
         self.session.warn(
@@ -113,15 +102,15 @@ class QuantMethod(Step):
         )
 
     def effective(self, model: Any) -> dict[str, Any]:
-        method = getattr(self.engine.base, "quantization_method", None)
-        layers = census.quantized_modules(model)
-        if self._method and not layers:
-            self.session.warn(
-                "nothing_quantized",
-                f"{self._method} quantized no layer of this model on this device, so these are the figures of an "
-                "unquantized model. The worker's log may say why; try another method or other settings.",
-            )
-        if not (method and layers):
+        """For every method, bitsandbytes too."""
+        asked = BITSANDBYTES if isinstance(self.session.experiment.quantization, BnbConfig) else self._method
+        method = internals.loaded_method(self.engine.base)
+        if not (method and census.quantized_modules(model)):
+            if asked:
+                self.session.warn(
+                    "nothing_quantized",
+                    f"No layer was quantized, so these are the figures of an unquantized model. {asked} converts "
+                    "linear layers other than the output head: check which modules are skipped, and the worker's log.",
+                )
             return {}
-        name = getattr(method, "value", method)
-        return {"quant_method": name} | ({} if name == BITSANDBYTES else {"quantization": name})
+        return {"quant_method": method} | ({} if method == BITSANDBYTES else {"quantization": method})
