@@ -19,6 +19,7 @@ def boot() -> None:
     assert spec and spec.loader
     package = sys.modules["steadybench"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+    importlib.import_module("steadybench.system.environment").keep_variables()
     module, _, function = sys.argv[1].rpartition(".")
     getattr(importlib.import_module(module), function)(*map(int, sys.argv[2:]))
 

@@ -3,10 +3,12 @@
 import os
 import platform
 import subprocess
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from typing import Any
 
+from steadybench.core import redact
 from steadybench.core.version import __version__
 from steadybench.system import cgroup, cpu, gpus
 
@@ -14,15 +16,39 @@ _LIBRARIES = (
     *("torch", "transformers", "accelerate", "bitsandbytes", "peft", "numpy", "deepspeed", "torchao", "triton"),
     *("onnx", "onnxruntime", "onnxruntime-gpu", "datasets"),
 )
-_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OMP_WAIT_POLICY",
-    "LD_PRELOAD",
-    "PYTORCH_ALLOC_CONF",
-    "PYTORCH_CUDA_ALLOC_CONF",
+# The variables that steer threads, allocators, kernels, compilers and the interpreter, by how their names start.
+_STEERING = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "VECLIB_", "RAYON_", "TOKENIZERS_PARALLELISM"),
+    *("MALLOC_", "TCMALLOC_", "MIMALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_ALLOC_ENABLE"),
+    *("ATEN_", "DNNL_", "ONEDNN_", "MKLDNN_", "LRU_CACHE_CAPACITY", "FBGEMM_", "NPY_", "ORT_", "BNB_"),
+    *("PYTORCH_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCHAO_", "TRITON_", "FLASH_ATTENTION_"),
+    *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_TF32_OVERRIDE", "NCCL_", "HIP_", "HIPBLAS", "ROCR_", "HSA_", "MIOPEN_"),
+    *("USE_HUB_KERNELS", "HF_DEACTIVATE_ASYNC_LOAD", "TRANSFORMERS_SDPA_", "TRANSFORMERS_DISABLE_DEEPGEMM"),
+    *("PYTHONMALLOC", "PYTHONOPTIMIZE", "PYTHONDEVMODE", "PYTHONTRACEMALLOC", "PYTHON_GIL", "PYTHON_JIT"),
 )
+_NOT_STEERING = (
+    # Places, and what container images say of themselves.
+    *("_DIR", "_DIRECTORY", "_PATH", "_HOME", "_ROOT", "_FILE", "_HOST", "_VERSION", "_BUILD_NUMBER", "_ARCH_LIST"),
+    # What bench and the libraries set for themselves.
+    *("CUDA_DEVICE_ORDER", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "_CHECK", "_TELEMETRY", "TORCH_WARM_POOL"),
+)
+_given: Mapping[str, str] = os.environ
+
+
+def keep_variables() -> None:
+    """From here on, ignore what this process sets itself. That depends on what it has imported so far."""
+    global _given
+    _given = dict(os.environ)
+
+
+def variables() -> dict[str, str]:
+    """Those that steer the libraries. A secret or an address is never among them."""
+    return {
+        name: value
+        for name, value in sorted(_given.items())
+        if name.startswith(_STEERING) and not name.endswith(_NOT_STEERING)
+        if not redact.is_secret(name, value) and "://" not in value
+    }
 
 
 @cache
@@ -61,7 +87,7 @@ def describe() -> dict[str, Any]:
             "cgroup_limit": cgroup.memory_limit(),
         },
         "gpus": gpus.visible(os.environ),
-        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "variables": variables(),
         "git": commit_of(),
         "load_average": list(os.getloadavg()),
     }
@@ -82,14 +108,14 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """What has changed, of the things that a figure depends on."""
 
     def parts(environment: dict[str, Any]) -> dict[str, Any]:
-        variables = {k: v for k, v in environment.get("variables", {}).items() if k != "CUDA_VISIBLE_DEVICES"}
+        # A scheduler hands out another of its like GPUs each time. The hardware tells whether they are alike.
+        steering = {k: v for k, v in environment.get("variables", {}).items() if not k.endswith("_VISIBLE_DEVICES")}
         return {
             "the model's files": environment.get("model_files"),
             "the data": environment.get("data_files"),
             "the library versions": [environment.get("python"), environment.get("libraries")],
             "the hardware": hardware(environment),
-            "the thread or allocator variables": variables,
-        }
+        } | {f"the variable {name}": value for name, value in steering.items()}
 
     old, new = parts(before), parts(now)
-    return [name for name in old if old[name] != new[name]]
+    return [name for name in old | new if old.get(name) != new.get(name)]
