@@ -45,6 +45,7 @@ def test_the_fastest_point_under_two_gib(bench, grid):
         (["--sort", "memory.peak", "--reverse"], ["float32", "bfloat16", "float16", "auto"]),
         (["--where", "latency>=11ms", "--where", "backend.torch_dtype!=bf16"], ["float16"]),
         (["--where", "status=crashed"], ["auto"]),
+        (["--where", "latency = null"], ["auto"]),
     ],
 )
 def test_sorting_and_filtering(bench, grid, flags, dtypes):
@@ -60,6 +61,13 @@ def test_sorting_and_filtering(bench, grid, flags, dtypes):
         (["--where", "memory.peak<lots"], "memory.peak<2GiB"),
         (["--where", "latency<5m"], "latency<=50ms"),
         (["--where", "memory.peak<2s"], "memory.peak<2GiB"),
+        (["--where", "latency=>1ms"], "Did you mean 'latency>=1ms'?"),
+        (["--where", "memory.peak = < 2GiB"], "Did you mean 'memory.peak<=2GiB'?"),
+        (["--where", "status<>ok"], "Did you mean 'status!=ok'?"),
+        (["--where", "status===ok"], "Valid signs"),
+        (["--where", "latency=fast"], "latency<=50ms"),
+        (["--where", "throughput>50ms"], "the key's unit"),
+        (["--where", "forward.latency.p90<50%"], "the key's unit"),
         (["--format", "xml"], "markdown"),
         (["/no/such/folder"], "does not exist"),
     ],

@@ -1,5 +1,6 @@
 """A result as one flat record, and the filters and sort keys of `bench show`."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -9,7 +10,7 @@ from typing import Any
 from steadybench.config import values
 from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core.errors import ConfigError, suggest
-from steadybench.core.metrics import METRICS
+from steadybench.core.metrics import METRICS, Definition
 from steadybench.core.result import Result
 
 Record = dict[str, Any]
@@ -23,6 +24,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     ">": operator.gt,
 }
+_MISTYPED = {"=>": ">=", "=<": "<=", "<>": "!=", "=!": "!="}
+_FIGURES = ("mean", "stdev", "min", "max", "p10", "p90", "p95", "p99", "low", "high")
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 _EITHER_METHOD = ("latency", "throughput")
 
@@ -56,10 +59,16 @@ def require_known(key: str, seen: Iterable[str]) -> None:
         raise ConfigError(f"No result has the key {key}. {guess}`bench show DIR --format csv` lists them all.")
 
 
+def _metric(key: str) -> Definition | None:
+    """The metric that a key names, or whose figure it names in the same unit, as `NAME.p90` does."""
+    name, _, figure = key.rpartition(".")
+    return METRICS.get(f"forward.{key}" if key in _EITHER_METHOD else name if figure in _FIGURES else key)
+
+
 def _higher_is_better(key: str) -> bool:
-    """Of a metric, or of a figure beside it such as `NAME.p90`. A spread is better small."""
-    name, _, figure = (key, "", "") if key in METRICS else key.rpartition(".")
-    return key == "throughput" or (name in METRICS and METRICS[name].higher_is_better and figure != "stdev")
+    """A spread is better small."""
+    metric = _metric(key)
+    return bool(metric and metric.higher_is_better and not key.endswith(".stdev"))
 
 
 def sort_key(flat: Record, key: str) -> tuple[int, float, str]:
@@ -71,15 +80,19 @@ def sort_key(flat: Record, key: str) -> tuple[int, float, str]:
 
 
 def _number(key: str, text: str) -> float | None:
-    """A size for a memory key; for any other, a number that may have a unit of time or be a percentage."""
+    """A number, alone or with a unit that fits the key: of size, of time, or per cent."""
+    metric = _metric(key)
     number = re.fullmatch(r"(.+?)\s*(us|µs|ms|s|min|%)?", text)
     assert number
+    if metric and number[2] and (metric.unit == "s") != (number[2] in _SECONDS):
+        return None
     try:
-        if "memory" in key:
+        if metric.unit == "B" if metric else "memory" in key:
             return values.byte_count(text)
-        return float(number[1]) / 100 if number[2] == "%" else float(number[1]) * _SECONDS[number[2] or "s"]
+        value = float(number[1]) / 100 if number[2] == "%" else float(number[1]) * _SECONDS[number[2] or "s"]
     except ValueError:
         return None
+    return None if math.isnan(value) else value
 
 
 @dataclass(frozen=True)
@@ -90,13 +103,18 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
-        match = re.fullmatch(r"\s*([\w.-]+)\s*(<=|>=|!=|==|=|<|>)\s*(.+?)\s*", text)
-        if not match or (match[2][0] in "<>" and _number(match[1], match[3]) is None):
+        match = re.fullmatch(r"\s*([\w.-]+)\s*([<>=!][<>=! ]*+)(.+?)\s*", text)
+        key, sign, wanted = (match[1], match[2].replace(" ", ""), match[3]) if match else ("", "", "")
+        if match and sign not in _OPERATORS:
+            guess = f"Did you mean '{key}{_MISTYPED[sign]}{wanted}'? " if sign in _MISTYPED else ""
+            raise ConfigError(f"--where {text}: {sign} is not a sign. {guess}Valid signs: < <= > >= = !=.")
+        needs_number = sign.startswith(("<", ">")) or (_metric(key) and wanted.lower() != "null")
+        if not match or (needs_number and _number(key, wanted) is None):
             raise ConfigError(
-                f"--where {text} cannot be read. Write a key, a sign and a value, in quotes: "
+                f"--where {text} cannot be read. Write a key, a sign and a value in the key's unit, in quotes: "
                 "'memory.peak<2GiB', 'latency<=50ms', 'quality.accuracy>=90%' or 'status=ok'."
             )
-        return cls(*match.groups())
+        return cls(key, sign, wanted)
 
     def holds(self, flat: Record) -> bool:
         """A figure that was not measured is neither under nor over any limit."""
