@@ -1,6 +1,8 @@
 """Verdicts from pairs whose every figure is set here, on top of a stored pair of format 1."""
 
 import copy
+import re
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,11 @@ from steadybench.analysis.verdicts import pairs
 from steadybench.analysis.verdicts.contrast import output_difference
 from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.verdict import Verdict
 from steadybench.core.errors import StoreError
 from steadybench.studies.bench.heat import schedule
+from steadybench.views.document import plain
+from steadybench.views.verdict import describe
 
 SAMPLES = Path(__file__).with_name("samples")
 MIB = 2**20
@@ -91,11 +96,42 @@ def test_inconclusive_says_how_much_longer():
     assert f"about {found.more_seconds} s more" in found.reason
 
 
-def test_a_slowdown_of_only_some_calls_is_warned_of():
-    evidence, found = judged([made([1, 1, 1], [1, 2 + step / 50, 1]) for step in range(4)])
-    assert found["forward.latency"].verdict == "pass"
-    assert "+34.3% in the mean" in next(evidence.hidden_slowdowns())
-    assert not list(judged([made([1, 2, 1], [1, 2 + step / 50, 1]) for step in range(4)])[0].hidden_slowdowns())
+@pytest.mark.parametrize(("metric", "change"), [("forward.latency", 1 / 3), ("forward.throughput", -1 / 4)])
+def test_a_slowdown_of_only_some_calls_is_a_regression_of_total_time(metric, change):
+    found = judged([made([1, 1, 1], [1, 2, 1])] * 3, metric)[1][metric]
+    assert (found.verdict, found.moved, found.typical.verdict) == ("regression", ["total"], "pass")
+    assert found.change == found.total.change == pytest.approx(change)
+    assert judged([made([1, 2, 1], [1, 2, 1])] * 3, metric)[1][metric].verdict == "pass"
+    assert judged([made([1, 2, 1], [1, 1, 1])] * 3, metric)[1][metric].verdict == "improvement"
+
+
+def test_a_stall_on_one_token_of_each_call_is_a_regression_of_total_time():
+    def call(*gaps):
+        times = list(accumulate([1, *gaps]))
+        return [{"latency": times[-1], "new_tokens": len(times), "sequences": 1, "token_times": times}]
+
+    _, found = judged([made(call(1, 1, 1, 1), call(1, 1, 1, 2), "generate")] * 3)
+    assert (found["generate.itl"].moved, found["generate.itl"].change) == (["total"], pytest.approx(0.25))
+    assert found["generate.ttft"].verdict == "pass"
+
+
+def test_faster_calls_do_not_excuse_stalls():
+    found = judged([made([1, 1, 1], [0.5, 3, 0.5])] * 3)[1]["forward.latency"]
+    assert (found.verdict, found.typical.verdict) == ("regression", "improvement")
+
+
+def test_the_figures_of_a_row_agree():
+    played = [made([old, 9], [new, 9]) for old, new in ((1, 2), (5, 4), (2, 2))]
+    for reading in judged(played)[1]["forward.latency"].readings.values():
+        assert reading.candidate / reading.baseline - 1 == pytest.approx(reading.change)
+
+
+def test_a_difference_too_small_to_judge_is_given_in_bytes():
+    sizes = (65536, 94208, 69632, 86016)
+    played = [made([1], [1], memory=[{"memory.working": [size]} for size in (65536, new)]) for new in sizes]
+    text = plain(describe(Verdict("", "", [judged(played, "memory.working")[1]["memory.working"]]), "Pairs"))
+    assert re.search(r"64.0 KiB +77.0 KiB +\+13.0 KiB +-\S+ KiB to \+\S+ KiB +1.00 MiB +4 +pass", text)
+    assert "%" not in text
 
 
 @pytest.mark.parametrize(

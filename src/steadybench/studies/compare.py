@@ -2,17 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
-from statistics import fmean
+from typing import NamedTuple
 
 from steadybench.analysis.same_point import labels, newest, pair_up
 from steadybench.analysis.verdicts import quality, rule
 from steadybench.analysis.verdicts.contrast import changed, contrast
 from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
-from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict
+from steadybench.analysis.verdicts.verdict import (
+    BASELINE,
+    CANDIDATE,
+    SIDES,
+    Comparison,
+    Failure,
+    Reading,
+    Scale,
+    Verdict,
+    overall,
+)
 from steadybench.core import store
 from steadybench.core.errors import StoreError
-from steadybench.core.metrics import definition, is_score
+from steadybench.core.metrics import definition
 from steadybench.core.result import Result
 from steadybench.system import environment
 
@@ -49,8 +60,7 @@ def _read(place: Path, side: str, verdict: Verdict) -> list[Result]:
         except StoreError as error:
             verdict.failures.append(Failure(path.parent.name, side, "error", f"{error} Measure its point again."))
         else:
-            # The metrics hold each trial's figure, and a large sweep must fit in memory. Scores are paired later,
-            # from the file.
+            # A large sweep must fit in memory, so a point's samples are read again when it is judged.
             results[-1].trials = []
     kept = newest(results)
     if len(kept) < len(results):
@@ -83,38 +93,62 @@ def _judge_point(verdict: Verdict, point: str, sides: dict[str, Result], criteri
     if all(result.effective.get("method") == "evaluation" for result in sides.values()):
         names = [name for name in names if any(name in found for found in metrics.values())]  # it times no call
     shares = points * max(1, sum(definition(name).unit != "B" for name in [*names, *quality.losses(criteria, sides)]))
-    if any(is_score(name) for found in metrics.values() for name in found):
-        whole = {side: store.read(result.path) for side, result in sides.items() if result.path}
-        quality.judge(verdict, point, whole, criteria, shares)
+    whole = {side: store.read(result.path) for side, result in sides.items() if result.path}
+    quality.judge(verdict, point, whole, criteria, shares)
     for name in names:
-        unit = definition(name, "s").unit  # a name without a row was let through only if it is stored in seconds
+        unit = next((found[name]["unit"] for found in metrics.values() if name in found), definition(name).unit)
         found = Comparison(point=point, metric=name, threshold=criteria.threshold_of(name), unit=unit)
         verdict.comparisons.append(found)
         found.reason = why_unmeasured(name, metrics)
         if not found.reason:
-            _judge(found, sides, shares)
+            _judge(found, whole, shares)
         if found.unit != "B" and found.interval:
             _doubt_times(verdict, point, sides)
 
 
+class _Figure(NamedTuple):
+    value: float  # as `bench show` gives it
+    trials: list[float]
+
+
+def _typical(result: Result, name: str) -> _Figure:
+    metric = result.metrics[name]
+    return _Figure(metric["value"], metric.get("trial_values") or [metric["value"]])
+
+
+def _total(result: Result, name: str) -> _Figure | None:
+    metric = definition(name)
+    trials = [samples for trial in result.trials if metric.method and (samples := metric.samples(trial["ranks"]))]
+    return _Figure(overall(name, list(chain(*trials))), [overall(name, each) for each in trials]) if trials else None
+
+
 def _judge(found: Comparison, sides: dict[str, Result], shares: int) -> None:
-    metrics = [result.metrics[found.metric] for result in sides.values()]
-    trials = [metric.get("trial_values") or [metric["value"]] for metric in metrics]
-    found.baseline, found.candidate = map(fmean, trials)
-    found.count = min(map(len, trials))
-    scale = Scale(found.metric, found.threshold, fmean(trials[0]))
-    old, new = ([scale.of(value) for value in values] for values in trials)
-    if obstacle := _obstacle(found, scale.is_memory, sides):
-        found.change, found.reason = scale.change(fmean(new) - fmean(old)), obstacle
-        return
-    scale.conclude(found, rule.extremes(old, new) if scale.is_memory else rule.unpaired(old, new, shares))
-    if found.verdict == "inconclusive":
+    before, after = (_typical(result, found.metric) for result in sides.values())
+    found.count = min(len(before.trials), len(after.trials))
+    found.reason = _obstacle(found, sides)
+
+    def read(test: rule.Test, old: _Figure, new: _Figure) -> Reading:
+        scale = Scale(found.metric, found.threshold, old.value)
+        found.allowed = scale.allowed
+        estimate, trials = rule.Estimate(0), [list(map(scale.of, figure.trials)) for figure in (old, new)]
+        if not found.reason:
+            estimate = (
+                rule.extremes(*trials) if scale.is_memory else rule.unpaired(trials[0], trials[1], shares / test.alarms)
+            )
+        return scale.read(estimate.at(scale.of(new.value) - scale.of(old.value)), test, new.value)
+
+    total_before, total_after = (_total(result, found.metric) for result in sides.values())
+    if total_before and total_after:
+        found.conclude(read(rule.TYPICAL, before, after), read(rule.TOTAL, total_before, total_after))
+    else:
+        found.conclude(read(rule.SOLE, before, after))
+    if found.verdict == "inconclusive" and not found.reason:
         found.reason = "The trials differ too much among themselves. Raise scenario.trials, or use bench gate."
 
 
-def _obstacle(found: Comparison, is_memory: bool, sides: dict[str, Result]) -> str | None:
+def _obstacle(found: Comparison, sides: dict[str, Result]) -> str | None:
     old, new = sides.values()
-    if is_memory:
+    if found.unit == "B":
         return why_unlike(found.metric, [result.effective.get("start_method") for result in (old, new)])
     if parts := [key for key, _, _ in changed(*(environment.hardware(r.environment) for r in (old, new)))]:
         return f"The sides ran on different machines ({', '.join(parts)}). Use bench gate, which runs both on one."

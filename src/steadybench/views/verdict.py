@@ -6,13 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from steadybench.analysis.verdicts.verdict import Comparison, Verdict
+from steadybench.analysis.verdicts.rule import TOTAL
+from steadybench.analysis.verdicts.verdict import PAGE, Comparison, Reading, Scale, Verdict
 from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.quality import figure
 
 _STYLES = {"regression": "red", "inconclusive": "yellow", "improvement": "green", "pass": ""}
+_WORDS = {"regression": "worse", "inconclusive": "undecided", "improvement": "better", "pass": "within the threshold"}
 _NOTES = ("not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs")
 _WIDEST_CELL = 60
 _MOST_NAMED = 3
@@ -24,21 +26,17 @@ def _percent(change: float) -> str:
     return "0.0%" if abs(change) < 0.0005 else f"{change:+.{0 if abs(change) >= 1 else 1}%}"
 
 
-def _headline(verdict: Verdict) -> Line:
-    counts = Counter(comparison.verdict for comparison in verdict.comparisons)
+def _headline(verdict: Verdict, conclusion: str) -> Line:
     parts = [f"the {side} failed to run" for side in dict.fromkeys(failure.side for failure in verdict.failures)]
     if verdict.failures and all(failure.status == "missing" for failure in verdict.failures):
         parts = [f"the candidate lacks {units.counted(len(verdict.failures), 'point')}"]
     parts += ["interrupted"] * verdict.interrupted
-    words = {
-        "regression": "worse",
-        "inconclusive": "undecided",
-        "improvement": "better",
-        "pass": "within the threshold",
-    }
-    parts += [f"{units.counted(counts[kind], 'metric')} {word}" for kind, word in words.items() if counts[kind]]
-    style = f"bold {_STYLES[verdict.verdict] or 'green'}"
-    return Line(f"{verdict.verdict.capitalize()}: {', '.join(parts) or 'nothing was judged'}", style)
+    for kind, word in _WORDS.items():
+        counts = Counter(" and ".join(found.moved) for found in verdict.comparisons if found.verdict == kind)
+        for moved, count in counts.items():
+            parts.append(f"{units.counted(count, 'metric')} {word}" + f" in {moved} time" * bool(moved))
+    style = f"bold {_STYLES[conclusion] or 'green'}"
+    return Line(f"{conclusion.capitalize()}: {', '.join(parts) or 'nothing was judged'}", style)
 
 
 def _value(found: Comparison, value: float | None) -> str:
@@ -50,30 +48,46 @@ def _value(found: Comparison, value: float | None) -> str:
 def _threshold(found: Comparison) -> str:
     if found.bound is not None:
         return f"at {'least' if definition(found.metric).higher_is_better else 'most'} {_value(found, found.bound)}"
+    if in_bytes(found):
+        return _value(found, found.allowed)
     if found.allowed is not None and found.metric in SHARES:
         return f"{100 * found.threshold:.3g}% ({100 * found.allowed:.3g} pt)"
     return f"{100 * found.threshold:g}%"
 
 
-def _row(found: Comparison) -> list[str]:
-    return [
-        found.metric,
-        _value(found, found.baseline),
-        _value(found, found.candidate),
-        "-" if found.change is None else _percent(found.change),
-        " to ".join(map(_percent, found.interval)) if found.interval else "-",
-        _threshold(found),
-        units.counted(found.count, "example") if found.count and is_score(found.metric) else str(found.count or "-"),
-        found.verdict,
-    ]
+def in_bytes(found: Comparison) -> bool:
+    """Whether a size is so small that its noise is more than the threshold. A percentage of it would mean nothing."""
+    return found.unit == "B" and found.allowed is not None
+
+
+def _bytes(difference: float) -> str:
+    return ("+" if difference > 0 else "") + units.quantity(difference, "B")
+
+
+def _changes(found: Comparison, reading: Reading) -> list[str]:
+    """The change and its interval."""
+    if reading.change is None:
+        return ["-", "-"]
+    if in_bytes(found):
+        old, new = reading.baseline or 0, reading.candidate or 0
+        change, *ends = map(_bytes, [new - old, *(end * (old or PAGE) for end in reading.interval or ())])
+    else:
+        change, *ends = map(_percent, [reading.change, *(reading.interval or ())])
+    return [change, " to ".join(ends) or "-"]
 
 
 def _table(verdict: Verdict, counted: str, several: bool) -> Table:
-    headers = ["Metric", "Baseline", "Candidate", "Change", "Interval", "Threshold", counted, "Verdict"]
-    table = Table(["Point"] * several + headers, "l" * several + "lrrrrrrl")
-    for index, found in enumerate(verdict.comparisons):
-        table.rows.append([found.point] * several + _row(found))
-        table.styles[index] = _STYLES[found.verdict]
+    timed = any(found.total for found in verdict.comparisons)
+    names = [*["Point"] * several, "Metric", *["Time"] * timed]
+    figures = ["Baseline", "Candidate", "Change", "Interval", "Threshold", counted]
+    table = Table([*names, *figures, "Verdict"], "l" * len(names) + "r" * len(figures) + "l")
+    for found in verdict.comparisons:
+        count = units.counted(found.count, "example") if is_score(found.metric) else str(found.count)
+        for time, reading in found.readings.items():
+            table.styles[len(table.rows)] = _STYLES[reading.verdict]
+            row = [*[found.point] * several, found.metric, *[time] * timed]
+            row += [_value(found, reading.baseline), _value(found, reading.candidate), *_changes(found, reading)]
+            table.rows.append([*row, _threshold(found), count if found.count else "-", reading.verdict])
     return table
 
 
@@ -97,21 +111,41 @@ def _once(entries: Iterable[tuple[str, tuple[str, ...]]], points: set[str]) -> I
         yield "" if everywhere else f" [{'; '.join(list(names)[:_MOST_NAMED])}{more}]", entry
 
 
+def _about_total(found: Comparison) -> str | None:
+    if not (found.typical and found.total and found.total.interval):
+        return None
+    if found.verdict == "regression" and found.typical.verdict in ("pass", "improvement"):
+        return (
+            "Total time rose although the typical time did not, so some calls or tokens stall. Look for "
+            "recompilation, a growing cache or garbage collection."
+        )
+    scale = Scale(found.metric, found.threshold, 1)
+    if (
+        found.total.verdict == "pass"
+        and max(scale.of(1 + max(end, -0.99)) for end in found.total.interval) > scale.limit
+    ):
+        return (
+            "Total time is noisier, so it passes when its change is within the threshold and its interval within "
+            f"{abs(scale.change(TOTAL.margin * scale.limit)):.0%}."
+        )
+    return None
+
+
 def _reasons(verdict: Verdict) -> Iterator[tuple[str, tuple[str, ...]]]:
     metrics = defaultdict(list)
     for found in verdict.comparisons:
-        if found.reason:
-            metrics[found.point, found.verdict, found.reason].append(found.metric)
+        if reason := found.reason or _about_total(found):
+            metrics[found.point, found.verdict, reason].append(found.metric)
     for (point, kind, reason), names in metrics.items():
         yield point, (kind if kind == "inconclusive" else "note", f"{', '.join(names)}: {reason}")
 
 
-def describe(verdict: Verdict, counted: str) -> Document:
-    """`counted` heads the column that says how much data there is."""
+def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
+    """`counted` heads the column that says how much data there is. A file keeps the verdict `stored` in it."""
     points = {entry.point for entry in verdict.comparisons} | {entry.point for entry in verdict.failures}
     points.discard("")
     report: Document = [
-        _headline(verdict),
+        _headline(verdict, stored or verdict.verdict),
         Line(verdict.baseline or "no overrides", tag="baseline"),
         Line(verdict.candidate or "no overrides", tag="candidate"),
     ]

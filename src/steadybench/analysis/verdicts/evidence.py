@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from statistics import fmean, median
+from itertools import chain
+from statistics import fmean, median, stdev
 
 from steadybench.analysis.verdicts import rule
 from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
-from steadybench.analysis.verdicts.pairs import Pair, metrics_of, turn_values
-from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Scale
-from steadybench.core import stats
+from steadybench.analysis.verdicts.pairs import Pair, metrics_of, turn_values, turns
+from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Scale, overall
 from steadybench.core.metrics import definition
 
 _EXACT = "memory.weights"  # counted and not measured, so one pair settles it
@@ -23,19 +23,32 @@ class _Series:
         self.unmeasured: str | None = None
         self.values: dict[str, list[float]] = {side: [] for side in SIDES}
         self.harms: list[float] = []
-        self.harms_of_means: list[float] = []
+        self._totals: list[tuple[float, float, float]] = []  # the baseline's, the harm, and its standard error
 
-    @property
-    def scale(self) -> Scale:
-        return Scale(self.name, self.threshold, fmean(self.values[BASELINE]))
-
-    def add(self, pair: Pair, means: dict[str, float]) -> None:
-        turns = {side: turn_values(self.name, pair, side) for side in SIDES}
+    def add(self, pair: Pair) -> None:
+        fastest = {side: turn_values(self.name, pair, side) for side in SIDES}
         for side in SIDES:
-            self.values[side].append(median(turns[side]))
-        of = self.scale.of
-        self.harms.append(median(of(new) - of(old) for old, new in zip(*turns.values(), strict=True)))
-        self.harms_of_means.append(of(means[CANDIDATE]) - of(means[BASELINE]))
+            self.values[side].append(median(fastest[side]))
+        of = Scale(self.name, self.threshold, 0).of
+        self.harms.append(median(of(new) - of(old) for old, new in zip(*fastest.values(), strict=True)))
+        if definition(self.name).method:
+            (old, old_turns), (new, new_turns) = (self._total(pair, side) for side in SIDES)
+            gaps = [after / new - before / old for before, after in zip(old_turns, new_turns, strict=True)]
+            self._totals.append((old, of(new) - of(old), stdev(gaps) / math.sqrt(len(gaps))))
+
+    def _total(self, pair: Pair, side: str) -> tuple[float, list[float]]:
+        """Of all the turns, and of each."""
+        by_turn = [list(chain(*calls)) for calls in turns(self.name, pair, side)]
+        return overall(self.name, list(chain(*by_turn))), [overall(self.name, samples) for samples in by_turn]
+
+    def readings(self) -> list[tuple[rule.Test, Scale, list[float]]]:
+        """Each way in which the metric is read, with each pair's harm."""
+        scale = Scale(self.name, self.threshold, fmean(self.values[BASELINE]))
+        if not self._totals:
+            return [(rule.SOLE, scale, self.harms)]
+        baselines, harms, errors = zip(*self._totals, strict=True)
+        total = Scale(self.name, self.threshold, fmean(baselines)), rule.recurring(self.harms, harms, errors)
+        return [(rule.TYPICAL, scale, self.harms), (rule.TOTAL, *total)]
 
 
 class Evidence:
@@ -59,7 +72,7 @@ class Evidence:
                 series.unmeasured or why_unmeasured(series.name, metrics) or why_unlike(series.name, starts)
             )
             if not series.unmeasured:
-                series.add(pair, {side: metrics[side][series.name]["mean"] for side in SIDES})
+                series.add(pair)
 
     @property
     def _shares(self) -> int:
@@ -71,12 +84,23 @@ class Evidence:
         if series.unmeasured:
             found.reason = series.unmeasured
             return found
-        found.count = len(series.harms)
-        found.baseline, found.candidate = (fmean(series.values[side]) for side in SIDES)
-        exact = series.name == _EXACT
-        estimate = rule.extremes(*series.values.values()) if exact else rule.sequential(series.harms, self._shares)
-        series.scale.conclude(found, estimate)
+        readings = []
+        for test, scale, harms in series.readings():
+            exact = series.name == _EXACT
+            estimate = (
+                rule.extremes(*series.values.values()) if exact else rule.sequential(harms, self._shares / test.alarms)
+            )
+            readings.append(scale.read(estimate, test, fmean(series.values[CANDIDATE]) if scale.is_memory else None))
+            found.count, found.allowed = len(harms), scale.allowed
+        found.conclude(*readings)
         return found
+
+    def _pairs_needed(self, series: _Series) -> int | None:
+        needs = [
+            rule.pairs_needed(harms, scale.limit, self._shares / test.alarms, test.margin)
+            for test, scale, harms in series.readings()
+        ]
+        return None if None in needs else max(filter(None, needs))
 
     def is_enough(self) -> bool:
         verdicts = {self._judge(series).verdict for series in self._series if not series.unmeasured}
@@ -87,7 +111,7 @@ class Evidence:
         for series in self._series:
             found = self._judge(series)
             if found.verdict == "inconclusive" and not series.unmeasured:
-                needed = rule.pairs_needed(series.harms, series.scale.limit, self._shares)
+                needed = self._pairs_needed(series)
                 if needed is None:
                     found.reason = (
                         "At this much noise the change cannot be told from the threshold even in thousands of pairs. "
@@ -101,17 +125,3 @@ class Evidence:
                         f"({needed} pairs, and it has {self.pairs}). {advice}"
                     )
             yield found
-
-    def hidden_slowdowns(self) -> Iterator[str]:
-        """The fastest call of a burst misses a slowdown that hits only some calls or tokens. The mean does not."""
-        for series in self._series:
-            if series.unmeasured or not definition(series.name).method or len(series.harms) < 2:
-                continue
-            gaps = [mean - fastest for mean, fastest in zip(series.harms_of_means, series.harms, strict=True)]
-            scale, by_mean, by_fastest = series.scale, fmean(series.harms_of_means), fmean(series.harms)
-            if by_fastest <= scale.limit < by_mean and stats.mean_interval(gaps)[0] > 0:
-                yield (
-                    f"{series.name} changed by {scale.change(by_mean):+.1%} in the mean, but by "
-                    f"{scale.change(by_fastest):+.1%} in the fastest calls, on which the verdict rests. Some of the "
-                    "candidate's calls are slow: look at the upper percentiles of an ordinary run."
-                )

@@ -1,7 +1,6 @@
 """A pair is one fresh worker for each side. This is its raw record, and the figures that are read from it."""
 
 import json
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, NotRequired, TypedDict
@@ -52,18 +51,20 @@ def metrics_of(side: Side) -> dict[str, Metric]:
     return compute([Trial(status="ok", error=None, started_at="", seconds=0, start_method="", ranks=side["ranks"])])
 
 
-def _by_call(name: str, ranks: list[Rank]) -> Iterator[Sequence[float]]:
-    for index in range(len(ranks[0]["calls"])):
-        alone = [rank.copy() for rank in ranks]
-        for rank in alone:
-            rank["calls"] = rank["calls"][index : index + 1]
-        yield definition(name).samples(alone)
+def turns(name: str, pair: Pair, side: str) -> list[list[list[float]]]:
+    """A metric of calls, by turn and by call: a call has one sample, or one for each token."""
+    ranks, burst = pair["sides"][side]["ranks"], pair["burst"]
+    calls = [
+        list(definition(name).samples([{**rank, "calls": rank["calls"][index : index + 1]} for rank in ranks]))
+        for index in range(len(ranks[0]["calls"]))
+    ]
+    return [calls[start : start + burst] for start in range(0, len(calls), burst)]
 
 
 def turn_values(name: str, pair: Pair, side: str) -> list[float]:
     """For each turn, its fastest call. A metric that a process has only once gives one value."""
-    metric, ranks, burst = definition(name), pair["sides"][side]["ranks"], pair["burst"]
+    metric = definition(name)
     if metric.method is None:
-        return [median(metric.samples(ranks))]
-    calls, best = [median(samples) for samples in _by_call(name, ranks)], max if metric.higher_is_better else min
-    return [best(calls[start : start + burst]) for start in range(0, len(calls), burst)]
+        return [median(metric.samples(pair["sides"][side]["ranks"]))]
+    best = max if metric.higher_is_better else min
+    return [best(map(median, calls)) for calls in turns(name, pair, side)]

@@ -1,12 +1,13 @@
 """What `gate` and `compare` conclude. It is plain data, and `--json` writes it as it is."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
 from steadybench.analysis.verdicts.criteria import Criteria, what_gives
-from steadybench.analysis.verdicts.rule import Estimate
+from steadybench.analysis.verdicts.rule import Estimate, Test
 from steadybench.core.errors import EXIT_FAILED, EXIT_INCONCLUSIVE, EXIT_INTERRUPTED, EXIT_OK, EXIT_REFUSED
 from steadybench.core.metrics import definition, is_score
 
@@ -14,25 +15,47 @@ SCHEMA_VERSION = 1
 BASELINE, CANDIDATE = SIDES = ("baseline", "candidate")
 # Resident memory moves by this much between equal processes, which for a tiny model is many times its own use.
 _NOISE_BYTES = {"memory.working": 2**20, "memory.peak": 8 * 2**20}
-_PAGE = 4096
+PAGE = 4096  # stands for a size of 0, of which there is no share
+_GRAVITY = ("pass", "improvement", "inconclusive", "regression")
 
 
 @dataclass(kw_only=True)
-class Comparison:
-    point: str
-    metric: str
+class Reading:
     change: float | None = None  # candidate ÷ baseline − 1
     interval: list[float] | None = None
     verdict: str = "inconclusive"
-    threshold: float
-    unit: str = ""
     baseline: float | None = None
     candidate: float | None = None
+
+
+@dataclass(kw_only=True)
+class Comparison(Reading):
+    """Of one metric at one point. The time of calls is read twice, and has the figures of the reading that decides."""
+
+    point: str
+    metric: str
+    threshold: float
+    unit: str = ""
     count: int = 0  # pairs, the trials of the side with fewer, or a score's examples
     reason: str | None = None
     more_seconds: float | None = None  # what an inconclusive gate would still need
-    allowed: float | None = None  # of a score: the threshold in the score's own unit
+    allowed: float | None = None  # the threshold in the metric's own unit: of a score, or of a very small size
     bound: float | None = None  # a floor or a ceiling; such a comparison has no change and no threshold
+    typical: Reading | None = None
+    total: Reading | None = None
+    moved: list[str] = field(default_factory=list)  # which of those two show the regression or the improvement
+
+    @property
+    def readings(self) -> dict[str, Reading]:
+        return {"typical": self.typical, "total": self.total} if self.typical and self.total else {"": self}
+
+    def conclude(self, typical: Reading, total: Reading | None = None) -> None:
+        deciding = max(typical, total or typical, key=lambda reading: _GRAVITY.index(reading.verdict))
+        vars(self).update(vars(deciding))
+        if total:
+            self.typical, self.total = typical, total
+            if self.verdict in ("regression", "improvement"):
+                self.moved = [name for name, reading in self.readings.items() if reading.verdict == self.verdict]
 
 
 class Scale:
@@ -42,24 +65,34 @@ class Scale:
         metric = definition(name)
         self.is_memory = metric.unit == "B"
         self._sign = -1 if metric.higher_is_better else 1
-        self._base = baseline or _PAGE
-        self._threshold = threshold
-        self._noise = _NOISE_BYTES.get(name, 0)
-        self.limit = max(threshold * baseline, self._noise) if self.is_memory else self.of(1 + self._sign * threshold)
+        self._baseline = baseline
+        noise = _NOISE_BYTES.get(name, 0)
+        self.allowed = noise if noise > threshold * baseline else None
+        self.limit = max(threshold * baseline, noise) if self.is_memory else self.of(1 + self._sign * threshold)
 
     def of(self, value: float) -> float:
         return value if self.is_memory else self._sign * math.log(value)
 
     def change(self, harm: float) -> float:
-        return max(-1, harm / self._base) if self.is_memory else math.expm1(min(700, self._sign * harm))
+        if self.is_memory:
+            return max(-1, harm / (self._baseline or PAGE))
+        return math.expm1(min(700, self._sign * harm))
 
-    def conclude(self, comparison: Comparison, estimate: Estimate) -> None:
-        comparison.change = self.change(estimate.harm)
-        comparison.verdict = estimate.verdict(self.limit)
-        if math.isfinite(estimate.high):
-            comparison.interval = sorted([self.change(estimate.low), self.change(estimate.high)])
-        if self.is_memory and comparison.verdict == "pass" and comparison.change > self._threshold:
-            comparison.reason = f"A difference under {self._noise // 2**20} MiB is within the noise of this figure."
+    def read(self, estimate: Estimate, test: Test, candidate: float | None = None) -> Reading:
+        """A candidate that took turns has no figure apart from the baseline's: it is that one, after the change."""
+        change, ends = self.change(estimate.harm), sorted(map(self.change, (estimate.low, estimate.high)))
+        return Reading(
+            change=change,
+            interval=ends if math.isfinite(estimate.high) else None,
+            verdict=estimate.verdict(self.limit, test.margin),
+            baseline=self._baseline,
+            candidate=self._baseline * (1 + change) if candidate is None else candidate,
+        )
+
+
+def overall(name: str, samples: Sequence[float]) -> float:
+    """Total time ÷ total work, or its inverse for a rate. Every stall counts in it."""
+    return 1 / fmean(1 / rate for rate in samples) if definition(name).higher_is_better else fmean(samples)
 
 
 @dataclass

@@ -156,8 +156,6 @@ class Gate:
         finally:
             self.verdict.comparisons += evidence.comparisons(pair_seconds)
             place |= {"pairs": len(seconds), "seconds": sum(seconds)}
-            for message in evidence.hidden_slowdowns():
-                remark("means_disagree", message)
 
     def _pass_on_warnings(self, matchup: Matchup, ranks: dict[str, list[Rank]]) -> None:
         remark = self.verdict.remarks_on(matchup.label)
