@@ -1,7 +1,6 @@
-import sys
-from types import SimpleNamespace
-
+import pynvml
 import pytest
+from support import driver
 from support.commands import QUICK, warning
 
 from steadybench.launchers import isolation
@@ -10,20 +9,12 @@ from steadybench.launchers.isolation import Isolation
 HOST_PID = 5_000_000  # above any that Linux gives out
 
 
-class NVMLError(Exception):
-    pass
-
-
 @pytest.fixture
 def gpu(monkeypatch):
-    """A mock driver with one GPU, whose processes are what `gpu.pids()` returns. Workers still run on the CPU."""
-    driver = SimpleNamespace(NVMLError=NVMLError, pids=list, nvmlInit=lambda: None, nvmlShutdown=lambda: None)
-    driver.nvmlDeviceGetHandleByUUID = {"GPU-a": driver}.get
-    driver.nvmlDeviceGetComputeRunningProcesses = lambda handle: [SimpleNamespace(pid=pid) for pid in handle.pids()]
-    driver.nvmlDeviceGetCount = lambda: 0
-    monkeypatch.setitem(sys.modules, "pynvml", driver)
+    """A stand-in GPU, whose processes are what `gpu.pids()` returns. Workers still run on the CPU."""
+    driver.install(monkeypatch, card := driver.Gpu("GPU-a"))
     monkeypatch.setattr(isolation, "devices_of", lambda experiment: ["GPU-a"])
-    return driver
+    return card
 
 
 @pytest.fixture
@@ -75,10 +66,16 @@ def test_under_the_hosts_numbers_each_worker_accounts_for_one(experiment, gpu, b
 
 def test_a_driver_that_will_not_say_is_not_taken_for_an_empty_gpu(run, gpu):
     def refuse():
-        raise NVMLError
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 
     gpu.pids = refuse
     assert "cannot tell" in warning(run(), "device_shared")
+
+
+def test_a_driver_that_hides_even_the_worker_is_no_pass(run, gpu):
+    assert "cannot tell" in warning(run(), "device_shared")
+    failed = run("launcher.device_isolation_action=error")
+    assert failed["status"] == "error" and "cannot tell" in failed["error"]["message"]
 
 
 def test_it_is_noted_on_a_cpu(run):

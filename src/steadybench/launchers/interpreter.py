@@ -26,8 +26,8 @@ def device_variables(backend: BackendConfig, env: Mapping[str, str]) -> dict[str
     variables = {"CUDA_DEVICE_ORDER": env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}  # as nvidia-smi numbers them
     if backend.device_ids is not None:
         names = [str(index) for index in backend.device_ids]
-        if env.get("CUDA_VISIBLE_DEVICES"):
-            allowed = env["CUDA_VISIBLE_DEVICES"].split(",")
+        if "CUDA_VISIBLE_DEVICES" in env:  # an empty one allows no GPU
+            allowed = env["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
             names = [allowed[index] if index < len(allowed) else "-1" for index in backend.device_ids]
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
     return variables

@@ -10,6 +10,7 @@ from steadybench.config.schema import not_applicable
 from steadybench.core.errors import PointFailure
 from steadybench.core.result import Notice
 from steadybench.launchers.interpreter import devices_of
+from steadybench.measure.session import Progress, Stage
 from steadybench.system import gpus
 
 
@@ -21,8 +22,8 @@ class Isolation:
         self._fatal = experiment.launcher.device_isolation_action == "error"
         self._pid = pid
         self._visible = [device for device in devices_of(experiment) if device != "cpu"]
-        self._gpus = self._visible if getattr(experiment.backend, "device_map", None) else self._visible[:1]
-        self._told = False
+        self._gpus = self._visible if experiment.backend.placement else self._visible[:1]
+        self._told = self._has_called = False
         # Whatever holds a GPU before any worker of ours does is a stranger, however it is numbered.
         self._strangers = {
             pid for gpu in self._visible if not self._workers_on(gpu) for pid in gpus.processes(gpu) or ()
@@ -56,30 +57,32 @@ class Isolation:
             return f"among {', '.join(map(str, sorted(others)))}"
         return ", ".join(map(str, sorted(known))) or None
 
-    def check(self) -> list[Notice]:
+    def check(self, event: Progress | None = None) -> list[Notice]:
         """What the result should say, once. Raises PointFailure if the action is `error`."""
-        notice = None if self._told else self._look()
-        self._told |= notice is not None
-        return [notice] if notice else []
-
-    def _look(self) -> Notice | None:
+        if self._told:
+            return []
         if not self._visible:
-            return not_applicable("launcher.device_isolation", "the point uses no NVIDIA GPU")
-        for gpu in self._gpus:
-            listed = gpus.processes(gpu)
-            if listed is None:
-                message = (
-                    f"The driver does not list the processes on {gpu}, so launcher.device_isolation cannot tell "
-                    "whether it is shared. Check with nvidia-smi."
+            self._told = True
+            return [not_applicable("launcher.device_isolation", "the point uses no GPU")]
+        message = self._doubt()
+        if message and self._fatal:
+            raise PointFailure(message)
+        self._told = bool(message)
+        self._has_called |= event is not None and event.stage == Stage.FIRST_CALL
+        return [Notice(code="device_shared", message=message)] if message else []
+
+    def _doubt(self) -> str | None:
+        lists = {gpu: gpus.processes(gpu) for gpu in self._gpus}
+        for gpu, listed in lists.items():
+            if listed is None or (self._has_called and not any(lists.values())):  # the worker itself should be there
+                return (
+                    f"The driver lists no process on {gpu}, not even the worker, so launcher.device_isolation cannot "
+                    "tell whether it is shared. That is usual in a container, on a MIG instance and with ROCm. Check "
+                    "with nvidia-smi or amd-smi on the host."
                 )
-            elif found := self._intruders(gpu, listed):
-                message = (
+            if found := self._intruders(gpu, listed):
+                return (
                     f"Another process (pid {found}) was using {gpu}, so times and free memory are not this model's "
                     "alone. Stop it, or choose another GPU with backend.device_ids."
                 )
-            else:
-                continue
-            if self._fatal:
-                raise PointFailure(message)
-            return Notice(code="device_shared", message=message)
         return None

@@ -90,11 +90,10 @@ class ProcessWorker(Worker):
         try:
             message = self.channel.receive(self.deadline)
             if "progress" in message:
-                if message["progress"]:
-                    event = Progress(*message["progress"])
+                if event := message["progress"] and Progress(*message["progress"]):
                     self._phase = event.phase
                     self.report(event)
-                notices = self.isolation.check() if self.isolation else []
+                notices = self.isolation.check(event) if self.isolation else []
                 with suppress(EOFError):  # it may have said why before it ended
                     self.channel.send(notices)
                 return None

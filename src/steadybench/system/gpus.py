@@ -1,16 +1,34 @@
-"""NVIDIA GPUs as the driver's management library sees them. It does not start CUDA."""
+"""GPUs as their drivers see them: NVIDIA's through NVML, AMD's through the kernel's files. CUDA is not started."""
 
+import importlib.util
+import os
+import platform
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from steadybench.system.cgroup import counters, read
+
+AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+RENDERERS = Path("/dev/dri")
+
+
+class Gpu(TypedDict):
+    index: int
+    name: str
+    uuid: str
+    driver: str
+    memory: int | None  # none where it shares the host's
+    part_of: NotRequired[str]  # the card that a MIG instance is cut from
 
 
 @contextmanager
-def nvml() -> Iterator[Any]:
+def _nvml() -> Iterator[Any]:
     """The initialised library, or None where there is no driver."""
     try:
         import pynvml
-    except ImportError:
+    except ImportError:  # launcher.python may lack it
         yield None
         return
     try:
@@ -24,57 +42,102 @@ def nvml() -> Iterator[Any]:
         pynvml.nvmlShutdown()
 
 
-def describe() -> list[dict[str, Any]]:
-    """Every GPU of the machine, in PCI order."""
-    with nvml() as library:
-        if library is None:
-            return []
-        gpus = []
-        for index in range(library.nvmlDeviceGetCount()):
-            try:
-                handle = library.nvmlDeviceGetHandleByIndex(index)
-                gpu = {"index": index, "name": library.nvmlDeviceGetName(handle)}
-                gpu |= {"uuid": library.nvmlDeviceGetUUID(handle), "driver": library.nvmlSystemGetDriverVersion()}
-            except library.NVMLError:
-                continue  # a scheduler has closed this one to us
-            try:
-                gpu["memory"] = library.nvmlDeviceGetMemoryInfo(handle).total
-            except library.NVMLError:
-                gpu["memory"] = None  # partitioned, or sharing the host's memory
-            gpus.append(gpu)
-        return gpus
+def _card(nvml: Any, index: int) -> list[Gpu]:
+    """A whole card, or the MIG instances that it is cut into."""
+
+    def described(handle: Any) -> Gpu:
+        name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
+        gpu = Gpu(index=index, name=name, uuid=uuid, driver=nvml.nvmlSystemGetDriverVersion(), memory=None)
+        with suppress(nvml.NVMLError):
+            gpu["memory"] = nvml.nvmlDeviceGetMemoryInfo(handle).total
+        return gpu
+
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    card, parts = described(handle), []
+    with suppress(nvml.NVMLError):
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with suppress(nvml.NVMLError):  # an empty slot
+                parts.append(described(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)))
+                parts[-1]["part_of"] = card["uuid"]
+    return parts or [card]
 
 
-def visible(env: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The GPUs that a process with this environment can use, in the order that CUDA numbers them."""
-    gpus = describe()
-    if "CUDA_VISIBLE_DEVICES" not in env:
+def _nvidia() -> list[Gpu]:
+    """In PCI order."""
+    gpus = []
+    with _nvml() as nvml:
+        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+            with suppress(nvml.NVMLError):  # a scheduler has closed this one to us
+                gpus += _card(nvml, index)
+    return gpus
+
+
+def _uses_rocm() -> bool:
+    """Many processors hold an AMD GPU that nothing computes on, so the build of torch decides."""
+    torch = AMD_NODES.is_dir() and importlib.util.find_spec("torch")
+    return bool(torch and torch.origin and Path(torch.origin).with_name("lib").joinpath("libtorch_hip.so").exists())
+
+
+def _amd() -> list[Gpu]:
+    gpus: list[Gpu] = []
+    for node in sorted(AMD_NODES.iterdir(), key=lambda node: int(node.name)):
+        facts = counters(read(node / "properties"))
+        renderer = f"renderD{facts.get('drm_render_minor')}"
+        if facts.get("simd_count") and os.access(RENDERERS / renderer, os.R_OK | os.W_OK):
+            name = read(f"/sys/class/drm/{renderer}/device/product_name").strip() or f"AMD GPU {facts['device_id']:04x}"
+            uuid = f"GPU-{facts.get('unique_id') or int(node.name):016x}"
+            driver = read("/sys/module/amdgpu/version").strip() or platform.release()
+            memory = counters(read(node / "mem_banks/0/properties")).get("size_in_bytes")
+            gpus.append(Gpu(index=len(gpus), name=name, uuid=uuid, driver=driver, memory=memory))
+    return gpus
+
+
+def _chosen(gpus: list[Gpu], choice: str | None) -> list[Gpu]:
+    """A choice lists indices or the starts of UUIDs, and ends at the first that names no GPU."""
+    if choice is None:
         return gpus
-    names = [name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
-    return [gpu for name in names for gpu in gpus if name == str(gpu["index"]) or gpu["uuid"].startswith(name)]
+    chosen = []
+    for name in map(str.strip, choice.split(",")):
+        by_uuid = [gpu for gpu in gpus if gpu["uuid"].startswith(name) or gpu.get("part_of", "").startswith(name)]
+        found = by_uuid if name.startswith(("GPU-", "MIG-")) else [gpu for gpu in gpus if name == str(gpu["index"])]
+        if not found:
+            break
+        chosen.append(found[0])
+    return chosen
+
+
+def visible(env: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs that a process with this environment can use, in the order that it numbers them."""
+    choice = env.get("CUDA_VISIBLE_DEVICES")
+    if choice == "":
+        return []
+    if not _uses_rocm():
+        return _chosen(_nvidia(), choice)
+    offered = _chosen(_amd(), env.get("ROCR_VISIBLE_DEVICES"))
+    for index, gpu in enumerate(offered):
+        gpu["index"] = index
+    return _chosen(offered, env.get("HIP_VISIBLE_DEVICES", choice))
 
 
 def processes(uuid: str) -> set[int] | None:
     """The processes that hold a GPU, numbered as the driver sees them. None if it will not say."""
-    with nvml() as library:
-        if library is None:
-            return None
-        try:
-            handle = library.nvmlDeviceGetHandleByUUID(uuid)
-            return {process.pid for process in library.nvmlDeviceGetComputeRunningProcesses(handle)}
-        except library.NVMLError:
-            return None
+    with _nvml() as nvml:
+        if nvml:
+            with suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+                return {process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+    return None
 
 
 def is_exclusive(devices: Iterable[str]) -> bool:
     """Whether one of these devices admits one process at a time. They are UUIDs, as `devices_of` gives for a point."""
-    uuids = [device for device in devices if device.startswith("GPU-")]
-    if not uuids:
+    cards = [device for device in devices if device.startswith("GPU-")]
+    if not cards:
         return False
-    with nvml() as library:
-        for uuid in uuids if library else ():
-            with suppress(library.NVMLError):
-                mode = library.nvmlDeviceGetComputeMode(library.nvmlDeviceGetHandleByUUID(uuid))
-                if mode in (library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, library.NVML_COMPUTEMODE_EXCLUSIVE_THREAD):
+    with _nvml() as nvml:
+        for uuid in cards if nvml else ():
+            with suppress(nvml.NVMLError):
+                mode = nvml.nvmlDeviceGetComputeMode(nvml.nvmlDeviceGetHandleByUUID(uuid))
+                if mode in (nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, nvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD):
                     return True
     return False

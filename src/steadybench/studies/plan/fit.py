@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from steadybench.config.experiment import Experiment
 from steadybench.config.placement import STRATEGIES
@@ -40,7 +40,7 @@ class Machine:
     def __init__(self) -> None:
         self._memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         self._group_limit = cgroup.memory_limit()
-        self._gpus: dict[str, list[dict[str, Any]]] = {}
+        self._gpus: dict[str, list[gpus.Gpu]] = {}
 
     def fit(self, experiment: Experiment, estimate: Estimate) -> Fit:
         """What is unknown can only add to the need, so `no` may be certain where `yes` is not."""
@@ -87,6 +87,6 @@ class Machine:
         if len(used) < ranks or not all(gpu["memory"] for gpu in used):
             return
         if spread and len(used) > 1:
-            yield _Room(f"the memory of {len(used)} GPUs", sum(gpu["memory"] for gpu in used), need, len(used))
+            yield _Room(f"the memory of {len(used)} GPUs", sum(gpu["memory"] or 0 for gpu in used), need, len(used))
         else:
-            yield from (_Room(f"the memory of the {gpu['name']}", gpu["memory"], need) for gpu in used)
+            yield from (_Room(f"the memory of the {gpu['name']}", gpu["memory"] or 0, need) for gpu in used)
