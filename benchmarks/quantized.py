@@ -15,7 +15,7 @@ from common import machine, ratio
 from steadybench.compose.source import overridden
 from steadybench.config.experiment import Experiment
 from steadybench.config.run_file import RunFile
-from steadybench.launchers.base import Launchers
+from steadybench.studies.bench.bench import Bench
 from steadybench.studies.tradeoff import summary, timing
 from steadybench.studies.tradeoff.run import score
 from steadybench.studies.tradeoff.sides import plan
@@ -73,11 +73,10 @@ def checked(result):
     return result
 
 
-def print_scores(experiments, wanted, launchers):
-    observer = PlainProgress(sys.stderr)
-    baseline = checked(score(experiments["pytorch"], [], launchers, observer))
+def print_scores(experiments, wanted, bench):
+    baseline = checked(score(experiments["pytorch"], [], bench))
     for name in wanted:
-        result = checked(score(experiments[name], [], launchers, observer))
+        result = checked(score(experiments[name], [], bench))
         for row in summary.scores({"baseline": baseline, "optimized": result}):
             old, new, change, low, high = (
                 100 * value for value in (row["baseline"], row["optimized"], row["difference"], *row["interval"])
@@ -89,10 +88,10 @@ def print_scores(experiments, wanted, launchers):
             )
 
 
-def print_speedups(experiments, wanted, launchers):
+def print_speedups(experiments, wanted, bench):
     pairs = [("pytorch", name) for name in wanted] + [("float32", "dynamic")] * ({"float32", "dynamic"} <= {*wanted})
     for names in pairs:
-        results = timing.measure({name: experiments[name] for name in names}, [], launchers, lambda event: None)
+        results = timing.measure({name: experiments[name] for name in names}, [], bench)
         slow, fast = map(checked, results.values())
         calls = " and ".join(f"{1000 * result.value('forward.latency'):.1f} ms" for result in (slow, fast))
         sizes = " and ".join(f"{result.value('memory.weights') / 2**20:.0f} MiB" for result in (slow, fast))
@@ -113,15 +112,15 @@ def main():
     if not Path(data["dataset"]["path"]).exists():
         parser.error(f"{data['dataset']['path']} does not exist. Give its folder as --data.")
     print(f"{data['model_name_or_path']}; {machine()}", flush=True)
-    with tempfile.TemporaryDirectory() as folder, Launchers(many=True) as launchers:
+    with tempfile.TemporaryDirectory() as folder, Bench(PlainProgress(sys.stderr)) as bench:
         data = overridden(data | {"output_dir": folder}, options.overrides)
         dynamic, static = (plan(RunFile.from_dict(data | {"quantization_approach": a})) for a in VARIANTS[1:])
         if options.only != "times":
-            print_scores(variants(dynamic.scoring, static.scoring), options.variants, launchers)
+            print_scores(variants(dynamic.scoring, static.scoring), options.variants, bench)
         if options.only != "scores":
             for shape, *sides in zip(dynamic.run.shapes, dynamic.timing, static.timing, strict=True):
                 print(f"{shape_label(shape)}; the sides take turns:")
-                print_speedups(variants(*sides), options.variants, launchers)
+                print_speedups(variants(*sides), options.variants, bench)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.evidence import Evidence
 from steadybench.analysis.verdicts.verdict import Verdict
 from steadybench.core.errors import StoreError
-from steadybench.studies.bench.heat import schedule
+from steadybench.studies.bench.match import schedule
 from steadybench.views.document import plain
 from steadybench.views.verdict import describe
 

@@ -17,8 +17,7 @@ from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.compose.composer import Composer
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.process import ProcessWorker
-from steadybench.studies.bench import heat as match
-from steadybench.studies.gate import sides as matchups
+from steadybench.studies.bench import heat, match
 
 ONE_PAIR = ("--budget", "0.001")
 
@@ -161,7 +160,7 @@ def test_sides_that_do_not_fit_together_alternate(gate, monkeypatch, way):
 
     monkeypatch.setattr(ProcessWorker, "ask", ask)
     if way == "forecast":
-        monkeypatch.setattr(match.cgroup, "memory_limit", lambda: 2**20)
+        monkeypatch.setattr(heat.cgroup, "memory_limit", lambda: 2**20)
     outcome = gate("backend.seed=1", "--metric", "forward.latency", *ONE_PAIR, *["--alternate"] * (way == "flag"))
     assert (outcome.pairs[0]["mode"], max(most), outcome.found["forward.latency"]["count"]) == ("alternating", 0, 1)
     assert "Whole processes alternated" in outcome.out
@@ -169,9 +168,9 @@ def test_sides_that_do_not_fit_together_alternate(gate, monkeypatch, way):
 
 def test_options_that_would_react_to_the_other_worker_keep_the_sides_apart(known, monkeypatch):
     plain, isolated = (Composer().experiment([*known, *more]) for more in ([], ["launcher.device_isolation=true"]))
-    monkeypatch.setattr(matchups, "devices_of", lambda experiment: ["GPU-1"])
-    assert "device_isolation" in matchups.Matchup("", {"baseline": plain, "candidate": isolated}).why_apart()
-    assert not matchups.Matchup("", {"baseline": plain, "candidate": plain}).why_apart()
+    monkeypatch.setattr(match, "devices_of", lambda experiment: ["GPU-1"])
+    assert "device_isolation" in match.why_apart([plain, isolated])
+    assert not match.why_apart([plain, plain])
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
-import os
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from steadybench.core.errors import PointFailure
+from steadybench.launchers.channel import Channel
+from steadybench.measure.session import Progress, Stage
 from steadybench.studies.bench.watchdog import Watchdog
 
 
@@ -18,44 +22,41 @@ def compiler():
         yield process.pid
 
 
-def wait(watchdog, pid, phase, seconds):
-    watchdog.new_worker(pid)
-    with watchdog.watching(phase):
-        time.sleep(seconds)
+@pytest.fixture
+def idle():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        yield process.pid
+
+
+def wait(patience, pids, seconds, step=None, heavy=True, expected=None):
+    """For an answer that never comes."""
+    watchdog = Watchdog(patience, lambda: pids, lambda: heavy)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, watchdog.watching("first call", expected), suppress(TimeoutError):
+        if step:
+            watchdog.progressed(step)
+        Channel(ours).receive(time.monotonic() + seconds)
 
 
 @pytest.mark.slow
-def test_only_a_side_that_neither_works_nor_downloads_is_idle(compiler):
-    watchdog = Watchdog(0.5, None, compiles=True)
-    wait(watchdog, compiler, "first call", 1.2)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
-        wait(watchdog, idle.pid, "downloading", 1)
-        with pytest.raises(PointFailure, match="used no CPU"):
-            wait(watchdog, idle.pid, "first call", 30)
+def test_a_side_is_idle_only_if_all_its_processes_are(compiler, idle):
+    wait(0.5, [idle, compiler], 1.2)
+    with pytest.raises(PointFailure, match="used no CPU"):
+        wait(0.5, [idle], 30)
+
+
+def test_the_stage_excuses_a_wait_and_the_label_does_not(idle):
+    wait(0.05, [idle], 0.3, Progress("fetching", stage=Stage.DOWNLOADING))
+    with pytest.raises(PointFailure, match=r"used no CPU .*last step: downloading"):
+        wait(0.05, [idle], 30, Progress("downloading"))
 
 
 def test_an_endless_loop_ends_too(compiler):
     with pytest.raises(PointFailure, match="hangs"):
-        wait(Watchdog(0.1, None, compiles=False), compiler, "first call", 30)
+        wait(0.1, [compiler], 30, heavy=False)
 
 
-def test_the_timeout_counts_only_the_sides_own_time():
-    watchdog = Watchdog(60, 0.5, compiles=False)
-    wait(watchdog, os.getpid(), "loading", 0)
-    time.sleep(0.6)
-    with watchdog.watching("timed calls", 0.01):
-        time.sleep(0.01)
-    with pytest.raises(PointFailure, match=r"launcher\.timeout"), watchdog.watching("timed calls", 0.01):
-        time.sleep(30)
-
-
-def test_a_side_that_waits_for_its_errand_is_neither_idle_nor_out_of_time(compiler):
-    watchdog = Watchdog(0.2, 0.3, compiles=False)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
-        errand = [compiler]
-        watchdog.new_worker(idle.pid, lambda: errand[0])
-        with watchdog.watching("exporting"):
-            time.sleep(0.7)
-        errand[0] = None
-        with pytest.raises(PointFailure), watchdog.watching("first call"):
-            time.sleep(30)
+def test_each_thread_has_its_own(idle):
+    with ThreadPoolExecutor(2) as pool:
+        patient, hasty = (pool.submit(wait, patience, [idle], 0.5, expected=0.001) for patience in (60, 0.05))
+    assert patient.exception() is None and "where 0.001 s was expected" in str(hasty.exception())

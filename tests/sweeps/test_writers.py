@@ -16,7 +16,7 @@ from steadybench.compose.cluster import Job
 from steadybench.compose.composer import Composer
 from steadybench.core import store
 from steadybench.launchers.interpreter import devices_of
-from steadybench.studies.sweep import exclusive_device
+from steadybench.studies.bench.bench import Bench, Observer
 
 SHORT = (*QUICK, "scenario.new_tokens=2")
 TOKEN = "hf_NotARealToken9876543210"
@@ -34,15 +34,16 @@ def test_writers_of_one_point_lose_nothing(tmp_path):
 
 
 def test_a_device_is_shared_only_on_request(tmp_path):
-    def must_wait(event):
-        raise RuntimeError(event.phase)
+    class MustWait(Observer):
+        def progress(self, event):
+            raise RuntimeError(event.phase)
 
     common = ["backend.model=m", f"output_dir={tmp_path}"]
     alone, sharing = Composer().experiment(common), Composer().experiment([*common, "launcher.share_device=true"])
     with store.holding_devices(tmp_path, devices_of(alone), lambda: None):
-        with pytest.raises(RuntimeError, match="waiting for the device"), exclusive_device(alone, must_wait):
+        with pytest.raises(RuntimeError, match="waiting for the device"), Bench(MustWait()).holding(alone):
             pass
-        with exclusive_device(sharing, must_wait):
+        with Bench(MustWait()).holding(sharing):
             pass
 
 

@@ -11,7 +11,7 @@ from steadybench.config.launcher import InlineConfig
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
 from steadybench.core.files import write_atomically
-from steadybench.launchers.base import Launchers
+from steadybench.studies.bench.bench import Bench
 from steadybench.studies.points import plan
 from steadybench.studies.sweep import Runner
 from steadybench.views import document, point, sweep, units
@@ -34,14 +34,12 @@ class Execution:
         """Whatever ends it, the points that have finished are in `results` and are reported."""
         inline = isinstance(self._first.experiment.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
         observer = PlainProgress(sys.stderr) if inline else progress_on(sys.stderr)
-        launchers = Launchers(many=self.plan.trials > 1)
+        bench = Bench(observer, many=self.plan.trials > 1)
         runner: Runner | ClusterRunner = (
-            ClusterRunner(self._grid, self.plan, observer)
-            if self._on_cluster
-            else Runner(self.plan, observer, launchers)
+            ClusterRunner(self._grid, self.plan, observer) if self._on_cluster else Runner(self.plan, bench)
         )
         try:
-            with observer, launchers:
+            with observer, bench:
                 for note in self._grid.notes:
                     observer.tell(note)
                 if self.plan.repeats:

@@ -16,7 +16,7 @@ from steadybench.cli.arguments import Parser, composer_for
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
-from steadybench.launchers.base import Launchers
+from steadybench.studies.bench.bench import Bench
 from steadybench.studies.gate.gate import Gate, Limits
 from steadybench.studies.gate.sides import Matchup, check, implied_method
 from steadybench.studies.points import Point
@@ -126,10 +126,10 @@ def main(arguments: list[str]) -> int:
     verdict = Verdict(baseline, candidate)
     gate = Gate(matchups, criteria, Limits(options.budget, options.hang_after, options.alternate), verdict)
     try:
-        with progress_on(sys.stderr) as observer, Launchers(many=True) as launchers:
+        with progress_on(sys.stderr) as observer, Bench(observer) as bench:
             for note in shared.notes:
                 observer.tell(note)
-            gate.run(launchers, observer)
+            gate.run(bench)
     except KeyboardInterrupt:
         verdict.interrupted = True
     _report(options, gate, matchups[0].sides[CANDIDATE])

@@ -10,7 +10,7 @@ from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, StoreError
-from steadybench.launchers.base import Launchers
+from steadybench.studies.bench.bench import Bench
 from steadybench.views import document
 from steadybench.views.progress import progress_on
 from steadybench.views.tradeoff import describe
@@ -69,8 +69,8 @@ def main(arguments: list[str]) -> int:
     lines = [redact.scrub_override(line) for line in options.overrides if not line.startswith("resume=")]
     findings = Findings(steps, ["bench", "tradeoff", options.file, *lines])
     try:
-        with progress_on(sys.stderr) as observer, Launchers(many=True) as launchers:
-            run(findings, launchers, observer)
+        with progress_on(sys.stderr) as observer, Bench(observer) as bench:
+            run(findings, bench)
     except (KeyboardInterrupt, StoreError) as stop:
         findings.interrupted = True
         stop.add_note(f"Nothing stored is lost. To go on:\n  {shlex.join([*findings.command, 'resume=true'])}")

@@ -17,8 +17,9 @@ from steadybench.core import store
 from steadybench.core.errors import ConfigError
 from steadybench.launchers.interpreter import devices_of
 from steadybench.measure.session import Progress
+from steadybench.studies.bench.bench import Observer
 from steadybench.studies.points import Plan
-from steadybench.studies.sweep import Observer, folder_of
+from steadybench.studies.sweep import folder_of
 
 _PLUGIN = "hydra_plugins.hydra_submitit_launcher."
 

@@ -14,9 +14,9 @@ from omegaconf import DictConfig
 
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
-from steadybench.launchers.base import Launchers
+from steadybench.studies.bench.bench import Bench, Observer
 from steadybench.studies.points import Point, plan
-from steadybench.studies.sweep import Observer, Runner
+from steadybench.studies.sweep import Runner
 
 _SECRETS = "STEADYBENCH_SECRETS"
 
@@ -66,5 +66,5 @@ class Job:
         for placeholder, secret in json.loads(os.environ.pop(_SECRETS, "{}")).items():
             text = text.replace(placeholder, json.dumps(secret)[1:-1])
         checked = plan([Point(Experiment.from_dict(json.loads(text)), order["command"])])
-        with Launchers(many=checked.trials > 1) as launchers:
-            Runner(checked, Observer(), launchers).run()
+        with Bench(Observer(), many=checked.trials > 1) as bench:
+            Runner(checked, bench).run()

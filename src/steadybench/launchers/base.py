@@ -1,4 +1,4 @@
-"""What the runner needs of a launcher."""
+"""What the bench needs of a launcher."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,6 +16,16 @@ class Worker(ABC):
     """The live process, or processes, of one trial. Leaving its `with` block ends them."""
 
     start_method: str
+
+    @property
+    def pids(self) -> list[int]:
+        """The processes that work for it just now. Their children do too."""
+        return []
+
+    @property
+    def awaits_errand(self) -> bool:
+        """Whether it waits for another process, which exports its model or probes the machine."""
+        return False
 
     @abstractmethod
     def ask(self, job: str, **arguments: Any) -> list[Any]:
@@ -63,5 +73,8 @@ class Launchers:
         return self
 
     def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for launcher in self._open.values():
             launcher.close()

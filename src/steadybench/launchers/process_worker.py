@@ -1,5 +1,6 @@
 """The parent's end of one worker process. It tells what became of one that did not answer."""
 
+import math
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.core.errors import PointFailure, timed_out
 from steadybench.launchers.base import Report, Worker
-from steadybench.launchers.channel import Channel
+from steadybench.launchers.channel import Channel, alarmed
 from steadybench.launchers.forkserver import ForkServer
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.launchers.isolation import Isolation
@@ -46,12 +47,13 @@ class ProcessWorker(Worker):
         self._phase = "starting"
         self.log = Log(log)
         self._oom_kills = cgroup.oom_kills()
-        self.deadline = time.monotonic() + self.config.timeout if self.config.timeout else None
+        self.deadline = time.monotonic() + (self.config.timeout or math.inf)
+        self._answered_at: float | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
         self._ended = False
         self._exit_code: int | None = None
         self.pid: int | None = None
-        self.aside_pid: int | None = None  # of the process that works for this one, while this one waits
+        self._aside: ProcessWorker | None = None
         (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
         self.channel, self._lifeline = Channel(channel), Channel(lifeline)
         descriptors, output = [far_channel.detach(), far_lifeline.detach()], self.log.pipe()
@@ -74,6 +76,14 @@ class ProcessWorker(Worker):
         isolated = measured and self.config.device_isolation
         self.isolation = Isolation(experiment, self.pid) if isolated and self.pid else None
 
+    @property
+    def pids(self) -> list[int]:
+        return self._aside.pids if self._aside else [self.pid] if self.pid else []
+
+    @property
+    def awaits_errand(self) -> bool:
+        return self._aside is not None
+
     def ask(self, job: str, **arguments: Any) -> list[Any]:
         self.request(job, **arguments)
         while (answers := self.step()) is None:
@@ -82,6 +92,8 @@ class ProcessWorker(Worker):
 
     def request(self, job: str, **arguments: Any) -> None:
         """Start a job without waiting for it."""
+        if self._answered_at:  # the timeout counts its own work, and not the turns of other workers
+            self.deadline += time.monotonic() - self._answered_at
         with suppress(EOFError):  # `step` meets the same end, and explains it
             self.channel.send({"job": job, "arguments": arguments})
 
@@ -108,6 +120,7 @@ class ProcessWorker(Worker):
             return None
         if "failure" in message:
             raise PointFailure(message["failure"], message["status"])
+        self._answered_at = time.monotonic()
         return [message["answer"]]
 
     def _run_aside(self, errand: dict[str, Any]) -> None:
@@ -115,13 +128,12 @@ class ProcessWorker(Worker):
         started = time.monotonic()
         try:
             with self._start_aside() as other:
-                self.aside_pid, other.log.prefix = other.pid, "[aside] "
+                self._aside, other.log.prefix = other, "[aside] "
                 reply = other.ask("steadybench.launchers.worker.aside", **errand)[0]
         except PointFailure as failure:
             reply = {"failure": str(failure), "status": failure.status}
-        self.aside_pid = None
-        if self.deadline:
-            self.deadline += time.monotonic() - started
+        self._aside = None
+        self.deadline += time.monotonic() - started
         with suppress(EOFError):  # the next step meets the same end, and explains it
             self.channel.send(reply)
 
@@ -174,6 +186,6 @@ class ProcessWorker(Worker):
 
     def _await_exit(self) -> None:
         deadline = time.monotonic() + _TIDY_SECONDS
-        with suppress(EOFError, TimeoutError):
+        with suppress(EOFError, TimeoutError), alarmed(None):
             while self._exit_code is None:
                 self._exit_code = self._lifeline.receive(deadline).get("exit")

@@ -1,8 +1,8 @@
 """Runs each trial as several workers, one for each rank, and one more for the node's elastic agent."""
 
+import math
 import os
 import re
-import selectors
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from steadybench.config.torchrun import TorchrunConfig
 from steadybench.core import redact
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.base import Launcher, Report, Worker
+from steadybench.launchers.channel import speaking
 from steadybench.launchers.process import ProcessLauncher
 from steadybench.launchers.process_worker import ProcessWorker
 from steadybench.measure.session import Progress, Session, Stage
@@ -32,19 +33,6 @@ def become_rank(session: Session, variables: dict[str, str], defaults: dict[str,
     session.distributed = True
 
 
-def _speaking(workers: Sequence[ProcessWorker], deadline: float | None) -> list[ProcessWorker]:
-    """Sleep until some of the workers have a message or have ended. None of them, once the deadline has passed."""
-    if ready := [worker for worker in workers if worker.channel.has_message]:
-        return ready
-    with selectors.DefaultSelector() as selector:
-        for worker in workers:
-            selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
-        while (left := 86400 if deadline is None else min(86400, deadline - time.monotonic())) > 0:
-            if events := selector.select(left):
-                return [key.data for key, _ in events]
-    return []
-
-
 class TorchrunWorker(Worker):
     def __init__(self, experiment: Experiment, start: Callable[[], ProcessWorker], report: Report) -> None:
         assert isinstance(experiment.launcher, TorchrunConfig)
@@ -57,8 +45,12 @@ class TorchrunWorker(Worker):
         self.start_method = self.ranks[0].start_method
 
     @property
-    def pid(self) -> int | None:
-        return self.ranks[0].pid
+    def pids(self) -> list[int]:
+        return [pid for rank in self.ranks for pid in rank.pids]
+
+    @property
+    def awaits_errand(self) -> bool:
+        return any(rank.awaits_errand for rank in self.ranks)
 
     def ask(self, job: str, **arguments: Any) -> list[Any]:
         if job in _LOCAL_JOBS:
@@ -121,27 +113,27 @@ class TorchrunWorker(Worker):
     def _answers(self, asked: Sequence[ProcessWorker]) -> list[Any]:
         """Raises the first failure of any process, unless that only tells of a lost peer and its cause follows."""
         assert self._agent
-        listening = [*self.ranks, self._agent]
+        listening = {worker.channel: worker for worker in (*self.ranks, self._agent)}
         answers: dict[ProcessWorker, Any] = {}
-        deadline, echo = self.ranks[0].deadline, None
+        echo, cause_by = None, math.inf
         while echo or len(answers) < len(asked):
-            speaking = _speaking(listening, deadline)
-            if echo and not speaking:
+            ready = [listening[each] for each in speaking([*listening], cause_by if echo else self.ranks[0].deadline)]
+            if echo and not ready:
                 raise echo
-            for worker in speaking or self.ranks[:1]:  # with nothing to read, its step raises the timeout
+            for worker in ready or self.ranks[:1]:  # with nothing to read, its step raises the timeout
                 try:
                     if answer := worker.step():
                         answers[worker] = answer[0]
                 except PointFailure as failure:
-                    if worker is self._agent or not speaking:
+                    if worker is self._agent or not ready:
                         self._told_by_agent = worker is self._agent
                         raise
                     named = PointFailure(f"Rank {self._numbers[worker]}: {failure}", failure.status)
                     if not _LOST_PEER.search(str(failure)):
                         raise (failure if failure.status == "unsupported" else named) from None
-                    listening.remove(worker)
+                    del listening[worker.channel]
                     if not echo:
-                        deadline = time.monotonic() + _CAUSE_SECONDS
+                        cause_by = time.monotonic() + _CAUSE_SECONDS
                         echo = PointFailure(
                             f"Rank {self._numbers[worker]} lost its connection to another rank. Check that the other "
                             "nodes are still running, and see the worker's log.",
@@ -153,11 +145,11 @@ class TorchrunWorker(Worker):
         """Tell the other nodes. The agent answers with the failure that came first, on whichever node."""
         agent = self._agent
         if agent and self._numbers and self.config.spans_nodes and not self._told_by_agent:
-            agent.deadline = None
+            agent.deadline = math.inf
             agent.request(f"{_AGENT}.announce", message=redact.scrub(str(failure)), status=failure.status)
             deadline = time.monotonic() + _ANNOUNCE_SECONDS
             try:
-                while _speaking([agent], deadline):
+                while speaking([agent.channel], deadline):
                     agent.step()
             except PointFailure as first:
                 return first

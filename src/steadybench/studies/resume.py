@@ -1,7 +1,6 @@
 """Whether work that is already on disk still holds."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -10,17 +9,16 @@ from steadybench.config.experiment import Experiment
 from steadybench.core import store
 from steadybench.core.errors import PointFailure, StoreError
 from steadybench.core.store import PointFolder
-from steadybench.launchers.base import Launchers, Report
+from steadybench.studies.bench.bench import Bench
+from steadybench.studies.bench.player import Entrant
 from steadybench.system import environment
 
 _BACKEND_KEYS = ("name", "model_kwargs", "device", "device_ids", "no_weights", "onnx_file")  # they decide what is seen
 
 
 class Resume:
-    def __init__(self, launchers: Launchers, report: Report, tell: Callable[[str], None]) -> None:
-        self._launchers = launchers
-        self._report = report
-        self._tell = tell
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
         self._surroundings: dict[str, dict[str, Any] | None] = {}
         self._told: set[str] = set()
 
@@ -56,8 +54,8 @@ class Resume:
         key = json.dumps([asdict(experiment.launcher), asdict(experiment.model), backend, data_sources(experiment)])
         if key not in self._surroundings:
             try:
-                with self._launchers.start(experiment, folder.log, self._report) as worker:
-                    self._surroundings[key] = worker.ask("steadybench.launchers.worker.surroundings")[0]
+                job = "steadybench.launchers.worker.surroundings"
+                self._surroundings[key] = self._bench.ask(Entrant(experiment, folder.log), job)[0]
             except PointFailure:
                 self._surroundings[key] = None  # the trial will meet the same failure, and record it
         return self._surroundings[key]
@@ -65,4 +63,4 @@ class Resume:
     def _tell_once(self, message: str) -> None:
         if message not in self._told:
             self._told.add(message)
-            self._tell(message)
+            self._bench.observer.tell(message)

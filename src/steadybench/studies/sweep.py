@@ -8,48 +8,19 @@ import random
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from steadybench.analysis.assemble import assemble, timestamp
+from steadybench.analysis.assemble import assemble
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.errors import PointFailure
-from steadybench.core.result import Rank, Result, Trial
+from steadybench.core.result import Trial
 from steadybench.core.store import PointFolder
-from steadybench.launchers.base import Launchers, Report
-from steadybench.launchers.interpreter import devices_of
 from steadybench.measure.session import Progress, Stage
-from steadybench.studies.points import Plan, Point
+from steadybench.studies.bench.bench import Bench
+from steadybench.studies.bench.player import Entrant
+from steadybench.studies.points import Plan
 from steadybench.studies.resume import Resume
-
-
-class Observer:
-    """Told what happens, between timed calls."""
-
-    def begin(self, points: int, trials: int, kept: int) -> None:
-        """`trials` are still to be measured; `kept` points already have a result that holds."""
-
-    def trial(self, point: Point, number: int) -> None:
-        pass
-
-    def progress(self, event: Progress) -> None:
-        pass
-
-    def finished(self, point: Point, result: Result) -> None:
-        pass
-
-    def tell(self, message: str) -> None:
-        pass
-
-
-def exclusive_device(experiment: Experiment, report: Report) -> AbstractContextManager[None]:
-    if not experiment.launcher.waits_for_device:
-        return nullcontext()
-    waiting = Progress(
-        "waiting for the device", detail="another command is measuring into this output folder", stage=Stage.WAITING
-    )
-    return store.holding_devices(experiment.folder, devices_of(experiment), lambda: report(waiting))
 
 
 def folder_of(experiment: Experiment) -> PointFolder:
@@ -57,11 +28,9 @@ def folder_of(experiment: Experiment) -> PointFolder:
 
 
 class Runner:
-    def __init__(self, plan: Plan, observer: Observer, launchers: Launchers) -> None:
-        self._plan = plan
-        self._observer = observer
-        self._launchers = launchers
-        self._resume = Resume(launchers, observer.progress, observer.tell)
+    def __init__(self, plan: Plan, bench: Bench) -> None:
+        self._plan, self._bench, self._observer = plan, bench, bench.observer
+        self._resume = Resume(bench)
         self._run = uuid.uuid4().hex[:12]
         self._finished: dict[int, Path] = {}
 
@@ -124,29 +93,21 @@ class Runner:
         self._observer.finished(point, result)
 
     def _trial(self, experiment: Experiment, folder: PointFolder, first: bool) -> Trial:
-        with exclusive_device(experiment, self._observer.progress):
-            trial = Trial(status="ok", error=None, started_at=timestamp(), seconds=0, start_method="", ranks=[])
-            started = time.monotonic()
-            try:
-                with self._launchers.start(experiment, folder.log, self._observer.progress) as worker:
-                    trial["start_method"] = worker.start_method
-                    trial["ranks"] = worker.ask("steadybench.launchers.worker.trial")
-            except PointFailure as failure:
-                trial["status"], trial["error"] = failure.status, redact.scrub(str(failure))
-            trial["seconds"] = time.monotonic() - started
+        entrant = Entrant(experiment, folder.log)
+        with self._bench.holding(experiment):
+            trial = self._bench.measure(entrant)
             if first and trial["status"] == "ok" and getattr(experiment.scenario, "profile", False):
-                self._add_profile(experiment, folder, trial["ranks"])
+                self._add_profile(entrant, folder, trial)
         return trial
 
-    def _add_profile(self, experiment: Experiment, folder: PointFolder, ranks: list[Rank]) -> None:
+    def _add_profile(self, entrant: Entrant, folder: PointFolder, trial: Trial) -> None:
         """Whatever becomes of the profile, the trial's samples stand."""
+        where = {"folder": str(folder.path.absolute()), "name": store.unused_name("trace", time.time())}
         try:
-            with self._launchers.start(experiment, folder.log, self._observer.progress) as worker:
-                where = {"folder": str(folder.path.absolute()), "name": store.unused_name("trace", time.time())}
-                for rank, found in zip(
-                    ranks, worker.ask("steadybench.engines.pytorch.profile.take", **where), strict=True
-                ):
-                    rank["profile"] = found
+            profiles = self._bench.ask(entrant, "steadybench.engines.pytorch.profile.take", **where)
         except PointFailure as failure:
             message = redact.scrub(f"The point was measured, but it has no profile. {failure}")
-            ranks[0]["warnings"].append({"code": "no_profile", "message": message})
+            trial["ranks"][0]["warnings"].append({"code": "no_profile", "message": message})
+        else:
+            for rank, profile in zip(trial["ranks"], profiles, strict=True):
+                rank["profile"] = profile

@@ -1,147 +1,76 @@
-"""Measures pairs. A machine's speed drifts over seconds, so the two sides take turns of a few calls each."""
+"""A heat: any number of live workers that take turns of a few calls, so that the machine's drift falls on all alike."""
 
-import math
 import random
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-from steadybench.analysis.assemble import timestamp
-from steadybench.analysis.verdicts.pairs import FEWEST_CALLS, SCHEMA_VERSION, Pair
-from steadybench.studies.bench.player import Player, SideFailure
+from steadybench.analysis.verdicts.pairs import Side
+from steadybench.studies.bench.player import Entrant, EntrantFailure, Player
 from steadybench.system import cgroup
 
-MOST_TURNS = 20
-_TURN_SECONDS = 3.0  # of all the turns of a pair, unless its workers took longer than this to start
-_BUSY_CORES = 0.1
+BUSY_CORES = 0.1
 
 
-def burst_for(call_seconds: float) -> int:
-    """Enough calls to outlast the cold caches after a switch."""
-    return 3 if call_seconds < 0.1 else 2 if call_seconds < 1 else 1
-
-
-def schedule(call_seconds: float, start_seconds: float) -> tuple[int, int]:
-    """The calls in a burst, and an even number of turns."""
-    burst = burst_for(call_seconds)
-    affordable = max(_TURN_SECONDS, start_seconds) / (2 * burst * call_seconds)
-    return burst, min(MOST_TURNS, 2 * max(math.ceil(FEWEST_CALLS / burst / 2), round(affordable / 2)))
-
-
-def has_room_for(held: int) -> bool:
-    """Whether a second worker fits beside one that holds this many bytes. Swapping would raise no error."""
+def has_room_for(held: Sequence[int]) -> bool:
+    """Whether one more like the largest fits beside workers that hold these bytes. Swapping would raise no error."""
     available = cgroup.counters(cgroup.read("/proc/meminfo")).get("MemAvailable")
     limit = cgroup.memory_limit()
-    return (available is None or held < available * 1024) and (not limit or 2 * held < limit)
+    return (available is None or max(held) < available * 1024) and (not limit or sum(held) + max(held) < limit)
 
 
-class _NoRoom(Exception):
-    pass
+class Heat(ExitStack):
+    """Entrants may enter and leave between turns. One that fails is out, and the others can go on."""
 
+    def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool) -> None:
+        super().__init__()
+        self._start, self._memory, self._timed = start, memory, timed
+        self._ends: dict[Entrant, ExitStack] = {}
+        self._random = random.Random()  # unseeded, so that no order favours the same entrant in every heat
+        self.players: dict[Entrant, Player] = {}
+        self.pausing = False  # one uses the CPU between its calls, so each is stopped outside its own turn
 
-class Match:
-    """`apart` is a reason why the two sides must never be loaded at once, if one is known beforehand."""
+    def enter(self, entrant: Entrant) -> None:
+        if self.players and not has_room_for([player.held_bytes for player in self.players.values()]):
+            raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
+        end = self._ends[entrant] = self.enter_context(ExitStack())
+        self.players[entrant] = end.enter_context(self._start(entrant))
+        try:
+            with self._playing(entrant) as player:
+                player.begin(self._memory)
+                if self._timed and entrant.idle_cores is None:
+                    entrant.idle_cores = player.idle_cores()
+        except EntrantFailure as failure:
+            failure.crowded = bool(self.players)
+            raise
+        self.pausing |= (entrant.idle_cores or 0) > BUSY_CORES
+        for player in self.players.values():
+            player.pause(self.pausing)
 
-    def __init__(
-        self, players: Sequence[Player], timed: bool, memory: bool, apart: str, remark: Callable[[str, str], None]
-    ) -> None:
-        self._players, self._timed, self._memory, self._remark = players, timed, memory, remark
-        self._mode = "turns"
-        self._random = random.Random()  # unseeded, so that no order favours the same side in every gate
-        self._order = list(players)
-        self._played = 0
-        if apart:
-            self._alternate(apart)
+    @contextmanager
+    def _playing(self, entrant: Entrant) -> Iterator[Player]:
+        try:
+            yield self.players[entrant]
+        except EntrantFailure:
+            del self.players[entrant]
+            with self._ends.pop(entrant):
+                raise
 
-    def _alternate(self, why: str) -> None:
-        self._mode = "alternating"
-        self._remark(
-            "alternating",
-            f"Whole processes alternated instead of taking turns, because {why}. The machine's drift then widens "
-            "the interval, and a verdict on time needs many more pairs.",
-        )
+    def orders(self, turns: int) -> list[list[Entrant]]:
+        """Random ones, for an even number of turns. Each has its reverse among them, so no place favours anyone."""
+        drawn = [self._random.sample(list(self.players), len(self.players)) for _ in range(turns // 2)]
+        return self._random.sample([*drawn, *(order[::-1] for order in drawn)], 2 * len(drawn))
 
-    def play(self) -> Pair:
-        """Raises SideFailure."""
-        # Each two pairs have both orders, so that starting first cannot favour a side for long.
-        self._order = self._order[::-1] if self._played % 2 else self._random.sample(self._order, 2)
-        started = time.monotonic()
-        pair = Pair(
-            schema_version=SCHEMA_VERSION,
-            started_at=timestamp(),
-            seconds=0,
-            mode="",
-            burst=0,
-            started_first=self._order[0].side,
-            first_in_turn=[],
-            sides={},
-        )
-        if self._mode == "alternating":
-            self._one_by_one(pair)
-        else:
-            try:
-                self._together(pair)
-            except (_NoRoom, SideFailure) as problem:
-                if isinstance(problem, SideFailure) and problem.status != "out_of_memory":
-                    raise
-                self._one_by_one(pair)  # if a side does not fit even alone, this raises
-                self._alternate("both sides do not fit in memory at once")
-        self._played += 1
-        pair["mode"], pair["seconds"] = self._mode, time.monotonic() - started
-        return pair
+    def turn(self, order: Sequence[Entrant], play: Callable[[Player], object]) -> None:
+        """Each of these that is still in the heat plays once."""
+        for entrant in filter(self.players.__contains__, order):
+            with self._playing(entrant) as player:
+                play(player)
+                player.pause(self.pausing)
 
-    def _schedule(self, players: Sequence[Player]) -> tuple[int, int]:
-        start_seconds = sum(player.start_seconds for player in players) if self._played else 0
-        burst, turns = schedule(sum(player.call_seconds for player in players) / len(players), start_seconds)
-        return burst, turns if self._timed else 0
-
-    def _turn(self, player: Player, burst: int, done: float) -> None:
-        """`done` is the share of the pair's turns that this one completes."""
-        player.burst(burst)
-
-    def _together(self, pair: Pair) -> None:
-        with ExitStack() as stack:
-            for player in self._order:
-                stack.enter_context(player.playing(self._memory))
-                if player is self._order[0] and not has_room_for(sum(rank["held"] for rank in player.ready)):
-                    raise _NoRoom
-                if self._timed and not self._played:
-                    self._check_rest(player)
-                self._pause(player, True)
-            for player in self._order:
-                self._pause(player, True)
-            pair["burst"], turns = self._schedule(self._order)
-            orders = [self._order, self._order[::-1]] * (turns // 2)
-            self._random.shuffle(orders)
-            pair["first_in_turn"] = [order[0].side for order in orders]
-            for turn, order in enumerate(orders, 1):
-                for player in order:
-                    self._pause(player, False)
-                    self._turn(player, pair["burst"], turn / turns)
-                    self._pause(player, True)
-            for player in self._order:
-                self._pause(player, False)
-                pair["sides"][player.side] = player.finish(with_output=not self._played)
-
-    def _pause(self, player: Player, paused: bool) -> None:
-        if self._mode == "paused":
-            player.pause(paused)
-
-    def _check_rest(self, player: Player) -> None:
-        if (cores := player.idle_cores()) > _BUSY_CORES:
-            self._mode = "paused"
-            self._remark(
-                "busy_when_idle",
-                f"The {player.side} kept using {cores:.1f} cores between calls, so each worker was paused during the "
-                "other's turn. Look for a background thread, or OMP_WAIT_POLICY=active.",
-            )
-
-    def _one_by_one(self, pair: Pair) -> None:
-        pair["first_in_turn"], turns = [], None
-        for player in self._order:
-            with player.playing(self._memory):
-                if turns is None:
-                    pair["burst"], turns = self._schedule([player])
-                for turn in range(1, turns + 1):
-                    self._turn(player, pair["burst"], turn / turns)
-                pair["sides"][player.side] = player.finish(with_output=not self._played)
+    def leave(self, entrant: Entrant, with_output: bool = False) -> Side:
+        """End its worker, and give the record of all its turns."""
+        with self._playing(entrant) as player:
+            side = player.finish(with_output)
+        del self.players[entrant]
+        self._ends.pop(entrant).close()
+        return side

@@ -1,13 +1,13 @@
-"""Tells a side that hangs from one that is slow. A timer's signal breaks the wait, so the parent need not poll."""
+"""Tells a worker that hangs from one that is slow. It is an alarm in the parent's wait, so any thread can have one."""
 
-import math
-import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 
-from steadybench.core.errors import PointFailure, timed_out
+from steadybench.core.errors import PointFailure
+from steadybench.launchers.channel import alarmed
+from steadybench.measure.session import Progress, Stage
 from steadybench.system import processes
 
 _SLOWDOWN = 20  # a step that has been timed before may take this many times as long
@@ -16,88 +16,57 @@ _HEAVY = 60  # and one that loads, compiles, exports or calibrates
 _IDLE_TICKS = 2
 
 
-def cpu_ticks(pid: int | None) -> int | None:
-    """The CPU time of a process and all below it, such as a compiler. None where the system does not tell."""
+def cpu_ticks(pids: Collection[int]) -> int | None:
+    """The CPU time of these processes and all below them, such as a compiler. None where the system does not tell."""
     children, ticks = defaultdict(list), {}
     for process in processes.running():
         children[process.parent].append(process.pid)
         ticks[process.pid] = process.ticks
-    if pid is None or pid not in ticks:
-        return None
-    family = [pid]
+    family = [pid for pid in pids if pid in ticks]
     for member in family:
         family += children[member]
-    return sum(ticks[member] for member in family)
+    return sum(ticks[member] for member in set(family)) if family else None
 
 
 class Watchdog:
-    """For one side of one point. `timeout` is launcher.timeout, and counts only the time that a worker is at work."""
+    """`pids` gives the processes that work for the point just now, and `heavy` whether its steps may take minutes."""
 
-    def __init__(self, patience: float, timeout: float | None, compiles: bool) -> None:
-        self._patience, self._timeout, self._compiles = patience, timeout or math.inf, compiles
-        self.new_worker(None)
+    def __init__(self, patience: float, pids: Callable[[], Collection[int]], heavy: Callable[[], bool]) -> None:
+        self._patience, self._pids, self._heavy = patience, pids, heavy
 
-    def new_worker(self, pid: int | None, aside: Callable[[], int | None] = lambda: None) -> None:
-        """`aside` gives the process that is running an errand for the worker, such as an export, while it waits."""
-        self._pid, self._aside, self._worked, self._counted_to = pid, aside, 0.0, time.monotonic()
+    def watching(self, phase: str, expected: float | None = None) -> AbstractContextManager[None]:
+        """A wait within the block raises PointFailure. `expected` is the seconds that the step took before."""
+        self._expected = expected
+        self.progressed(Progress(phase))
+        self.due = time.monotonic() + (max(self._patience, _SLOWDOWN * expected) if expected else self._patience / 4)
+        return alarmed(self)
 
-    def _time_left(self) -> float:
-        now = time.monotonic()
-        if self._pid and not self._aside():
-            self._worked += now - self._counted_to
-        self._counted_to = now
-        return self._timeout - self._worked
-
-    def progressed(self, phase: str) -> None:
-        self._time_left()
-        self._phase = phase
+    def progressed(self, event: Progress) -> None:
+        self._step = event
         self._progressed_at = self._active_at = time.monotonic()
         self._ticks: int | None = None
 
-    @contextmanager
-    def watching(self, phase: str, expected: float | None = None) -> Iterator[None]:
-        """Raises PointFailure from within the block. `expected` is the seconds that the step took before."""
-        started = self._counted_to = time.monotonic()
-        self.progressed(phase)
-
-        def wait() -> None:
-            step = self._patience / 4 if expected is None else max(self._patience, _SLOWDOWN * expected)
-            signal.setitimer(signal.ITIMER_REAL, min(max(0.001, min(step, self._time_left())), 1e8))
-
-        def check(*_: object) -> None:
-            if self._time_left() <= 0:
-                raise timed_out(self._timeout, self._phase)
-            if expected is not None:
-                spent = time.monotonic() - started
-                raise self._hang(f"gave no answer in {spent:.0f} s, where {expected:.2g} s was expected")
-            self._check_first_time()
-            wait()
-
-        previous = signal.signal(signal.SIGALRM, check)
-        try:
-            wait()
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, previous)
-            self._time_left()
-
-    def _check_first_time(self) -> None:
-        if self._phase.startswith("downloading"):  # the hub's client has its own timeouts
+    def ring(self) -> None:
+        now, stage = time.monotonic(), self._step.stage
+        silence = f"gave no answer in {now - self._progressed_at:.0f} s"
+        if self._expected:
+            raise self._hang(f"{silence}, where {self._expected:.2g} s was expected")
+        self.due = now + self._patience / 4
+        if stage == Stage.DOWNLOADING:  # the hub's client has its own timeouts
             return
-        now, ticks = time.monotonic(), cpu_ticks(self._aside() or self._pid)
+        ticks = cpu_ticks(self._pids())
         if ticks is None or self._ticks is None or abs(ticks - self._ticks) > _IDLE_TICKS:
             self._active_at = now
         self._ticks = ticks
-        if now - self._active_at >= self._patience and self._phase != "reading the model":  # it may wait for the hub
+        if now - self._active_at >= self._patience and stage not in (Stage.READING, Stage.WAITING):
             raise self._hang(f"gave no answer and used no CPU for {now - self._active_at:.0f} s")
-        heavy = self._compiles or self._phase == "loading" or self._aside()
+        heavy = stage == Stage.LOADING or self._heavy()
         if now - self._progressed_at >= self._patience * (_HEAVY if heavy else _FIRST_TIME):
-            raise self._hang(f"gave no answer in {now - self._progressed_at:.0f} s")
+            raise self._hang(silence)
 
     def _hang(self, seen: str) -> PointFailure:
         return PointFailure(
-            f"The worker hangs: it {seen} (last step: {self._phase}), and was stopped. If it is only slow, raise "
+            f"The worker hangs: it {seen} (last step: {self._step.phase}), and was stopped. If it is only slow, raise "
             f"--hang-after from {self._patience:g}.",
             "timeout",
         )

@@ -19,12 +19,11 @@ from steadybench.core import redact, store
 from steadybench.core.files import write_atomically
 from steadybench.core.metrics import definition
 from steadybench.core.result import Notice, Rank, Result
-from steadybench.launchers.base import Launchers
 from steadybench.measure.session import Progress
-from steadybench.studies.bench.heat import Match
-from steadybench.studies.bench.player import Player, SideFailure
+from steadybench.studies.bench.bench import Bench
+from steadybench.studies.bench.match import Match
+from steadybench.studies.bench.player import Entrant, EntrantFailure
 from steadybench.studies.gate.sides import Matchup, notices
-from steadybench.studies.sweep import Observer, exclusive_device
 
 
 @dataclass
@@ -34,15 +33,16 @@ class Limits:
     alternate: bool = False
 
 
-def _with_other_side(failure: SideFailure, players: dict[str, Player]) -> Iterator[SideFailure]:
+def _with_other_side(failure: EntrantFailure, entrants: list[Entrant], bench: Bench) -> Iterator[EntrantFailure]:
     """The sides start in random order, so one that has not run yet is tried too. The blame must not fall by chance."""
-    yield failure
-    for side, player in players.items():
-        if side != failure.side and not player.has_run:
+    for entrant in entrants:
+        if entrant is failure.entrant:
+            yield failure
+        elif not entrant.first_start:
             try:
-                with player.playing(memory=False):
+                with bench.heat([entrant], timed=False):
                     pass
-            except SideFailure as other:
+            except EntrantFailure as other:
                 yield other
 
 
@@ -59,28 +59,25 @@ class Gate:
     def _folder_of(self, matchup: Matchup) -> Path:
         return matchup.sides[CANDIDATE].folder / "gates" / self._name
 
-    def run(self, launchers: Launchers, observer: Observer) -> None:
+    def run(self, bench: Bench) -> None:
         for number, matchup in enumerate(self._matchups, 1):
             if len(self._matchups) > 1:
-                observer.tell(f"[{number}/{len(self._matchups)}] {matchup.label}")
+                bench.observer.tell(f"[{number}/{len(self._matchups)}] {matchup.label}")
             folder = self._folder_of(matchup) / f"{number}-{matchup.sides[CANDIDATE].point()}"
             with store.writing(folder):
                 folder.mkdir(parents=True)
             refusals = {side: found.refusal for side, found in matchup.sides.items() if found.refusal}
             self.verdict.failures += [Failure(matchup.label, s, "unsupported", why) for s, why in refusals.items()]
             if not refusals:
-                with exclusive_device(matchup.sides[CANDIDATE], observer.progress):
-                    self._point(matchup, folder, launchers, observer)
+                with bench.holding(matchup.sides[CANDIDATE]):
+                    self._point(matchup, folder, bench)
         self.verdict.account_for(self._criteria)
         failed = {(failure.side, failure.status) for failure in self.verdict.failures}
         self.verdict.refused = not self.verdict.comparisons and failed == {(side, "unsupported") for side in SIDES}
 
-    def _point(self, matchup: Matchup, folder: Path, launchers: Launchers, observer: Observer) -> None:
-        def players_of(sides: dict[str, Experiment]) -> dict[str, Player]:
-            logs, patience = {side: folder / f"{side}.log" for side in SIDES}, self._limits.hang_after
-            return {
-                side: Player(side, sides[side], launchers, logs[side], observer.progress, patience) for side in SIDES
-            }
+    def _point(self, matchup: Matchup, folder: Path, bench: Bench) -> None:
+        def entrants(sides: dict[str, Experiment]) -> list[Entrant]:
+            return [Entrant(sides[side], folder / f"{side}.log", side, self._limits.hang_after) for side in SIDES]
 
         criteria = self._criteria
         scored = (matchup.evaluates or matchup.drifts) and bool(criteria.scores or not criteria.named)
@@ -92,50 +89,46 @@ class Gate:
             key = "scenario=evaluation" if matchup.evaluates else "scenario.drift"
             self.verdict.remarks_on(matchup.label)("not_applicable", f"{key} was not judged: --metric names no score.")
         if scored:
-            if not (results := self._score(matchup, folder, players_of(matchup.sides))):
+            if not (results := self._score(matchup, folder, entrants(matchup.sides), bench)):
                 return
             judged = max(1, len(quality.losses(criteria, results)))
             quality.judge(self.verdict, matchup.label, results, criteria, shares * judged)
             if not played:
                 contrast(self.verdict, matchup.label, *(vars(result) for result in results.values()))
         if played:
-            self._play(matchup, place, players_of(matchup.timed), Evidence(matchup.label, criteria, shares), observer)
+            self._play(matchup, place, entrants(matchup.timed), Evidence(matchup.label, criteria, shares), bench)
 
-    def _fail(self, matchup: Matchup, failure: SideFailure, player: Player) -> None:
-        message = redact.scrub(f"{failure} (Log: {player.log})")
-        self.verdict.failures.append(Failure(matchup.label, failure.side, failure.status, message))
+    def _fail(self, matchup: Matchup, entrant: Entrant, status: str, cause: object) -> None:
+        message = redact.scrub(f"{cause} (Log: {entrant.log})")
+        self.verdict.failures.append(Failure(matchup.label, entrant.name, status, message))
 
-    def _score(self, matchup: Matchup, folder: Path, players: dict[str, Player]) -> dict[str, Result] | None:
+    def _score(self, matchup: Matchup, folder: Path, entrants: list[Entrant], bench: Bench) -> dict[str, Result] | None:
         """A score repeats, so one trial of each side is enough."""
         results = {}
-        for side, player in players.items():
-            try:
-                results[side] = assemble(matchup.sides[side], [], [player.score()])
-            except SideFailure as failure:
-                self._fail(matchup, failure, player)
+        for entrant in entrants:
+            side, trial = entrant.name, bench.measure(entrant, scores_only=True)
+            if trial["status"] != "ok":
+                self._fail(matchup, entrant, trial["status"], trial["error"])
                 continue
+            results[side] = assemble(entrant.experiment, [], [trial])
             path, data = folder / f"{side}.json", store.encode(results[side].to_dict())
             with store.writing(path, rescue=data):
                 write_atomically(path, data)
-        if len(results) < len(players):
+        if len(results) < len(entrants):
             return None
         self._pass_on_warnings(matchup, {side: result.trials[0]["ranks"] for side, result in results.items()})
         return results
 
     def _play(
-        self,
-        matchup: Matchup,
-        place: dict[str, Any],
-        players: dict[str, Player],
-        evidence: Evidence,
-        observer: Observer,
+        self, matchup: Matchup, place: dict[str, Any], entrants: list[Entrant], evidence: Evidence, bench: Bench
     ) -> None:
         limits, remark = self._limits, self.verdict.remarks_on(matchup.label)
         named = [definition(name) for name in self._criteria.costs]
         timed = all(s.latency for s in matchup.scenarios) and (not named or any(m.method for m in named))
         memory = not named or any(metric.unit == "B" for metric in named)
-        apart = "--alternate was given" if limits.alternate else matchup.why_apart()
-        match = Match(list(players.values()), timed, memory, apart, remark)
+        match = Match(bench, entrants, remark, timed=timed, memory=memory)
+        if limits.alternate:
+            match.alternate("--alternate was given")
         seconds: list[float] = []  # of each pair, without what only the first one pays
         pair_seconds = 0.0
         try:
@@ -146,13 +139,13 @@ class Gate:
                 self._pass_on_warnings(matchup, {side: pair["sides"][side]["ranks"] for side in SIDES})
                 if not seconds:
                     self._contrast(matchup, pair, remark)
-                seconds.append(pair["seconds"] - (0 if seconds else sum(p.one_off_seconds for p in players.values())))
+                seconds.append(pair["seconds"] - (0 if seconds else sum(each.first_start for each in entrants)))
                 pair_seconds = median(seconds[1:] or seconds)
                 detail = f"pair {len(seconds)}, {sum(seconds):.0f} s of at most {limits.budget:g} s"
-                observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
-        except SideFailure as failure:
-            for found in sorted(_with_other_side(failure, players), key=lambda each: each.side):
-                self._fail(matchup, found, players[found.side])
+                bench.observer.progress(Progress("measuring pairs", sum(seconds), limits.budget, detail))
+        except EntrantFailure as failure:
+            for found in _with_other_side(failure, entrants, bench):
+                self._fail(matchup, found.entrant, found.status, found)
         finally:
             self.verdict.comparisons += evidence.comparisons(pair_seconds)
             place |= {"pairs": len(seconds), "seconds": sum(seconds)}

@@ -17,7 +17,6 @@ from steadybench.config.schema import not_applicable
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.core.metrics import definition
 from steadybench.core.result import Notice
-from steadybench.launchers.interpreter import devices_of
 
 
 def calibration_keys(dataset: DatasetConfig) -> dict[str, Any]:
@@ -69,17 +68,6 @@ class Matchup:
     @property
     def drifts(self) -> bool:
         return any(getattr(side.scenario, "drift", False) for side in self.sides.values())
-
-    def why_apart(self) -> str:
-        """On a GPU, some options would react to the other side's worker."""
-        for side in self.sides.values():
-            if devices_of(side) == ["cpu"]:
-                continue
-            if getattr(side.launcher, "device_isolation", False):
-                return "launcher.device_isolation allows no second process on the GPU"
-            if getattr(side.backend, "device_map", None) in ("auto", "balanced", "balanced_low_0", "sequential"):
-                return "backend.device_map would place the second model by the memory that the first left"
-        return ""
 
 
 def implied_method(criteria: Criteria) -> str | None:

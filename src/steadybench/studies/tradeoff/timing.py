@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
 from statistics import median
@@ -12,31 +12,13 @@ from steadybench.config.scenario import InferenceConfig
 from steadybench.core import store
 from steadybench.core.result import Notice, Result, Trial
 from steadybench.core.samples import latencies
-from steadybench.launchers.base import Launchers, Report
 from steadybench.measure.session import Progress
-from steadybench.studies.bench.heat import MOST_TURNS, Match, burst_for
-from steadybench.studies.bench.player import Player, SideFailure
+from steadybench.studies.bench.bench import Bench
+from steadybench.studies.bench.match import Match
+from steadybench.studies.bench.player import Entrant, EntrantFailure
 from steadybench.studies.resume import Resume
 from steadybench.studies.sweep import folder_of
 from steadybench.studies.tradeoff.sides import Sides
-
-_SHORTEST_TURN = 0.25  # seconds; the cold calls after a switch must be few among a turn's
-
-
-class _TimedMatch(Match):
-    """Turns of equal time, in which each side makes `seconds` of calls in all."""
-
-    def __init__(self, players: Sequence[Player], seconds: float, remark: Callable[[str, str], None]) -> None:
-        super().__init__(players, timed=True, memory=True, apart="", remark=remark)
-        self._seconds = seconds
-
-    def _schedule(self, players: Sequence[Player]) -> tuple[int, int]:
-        slowest = max(player.call_seconds for player in players)
-        burst = burst_for(slowest)
-        return burst, min(MOST_TURNS, max(2, 2 * int(self._seconds / max(_SHORTEST_TURN, burst * slowest) / 2)))
-
-    def _turn(self, player: Player, burst: int, done: float) -> None:
-        player.stint(burst, done * self._seconds)
 
 
 def _pair_ids(result: Result) -> list[str | None]:
@@ -52,7 +34,7 @@ def kept(sides: Sides, resume: Resume) -> dict[str, Result] | None:
     return results if one == other and all(one) else None
 
 
-def measure(sides: Sides, command: list[str], launchers: Launchers, report: Report) -> dict[str, Result]:
+def measure(sides: Sides, command: list[str], bench: Bench) -> dict[str, Result]:
     """The stored results. If a side fails, only its failure is stored and returned."""
     scenario = next(iter(sides.values())).scenario
     assert isinstance(scenario, InferenceConfig)
@@ -60,21 +42,22 @@ def measure(sides: Sides, command: list[str], launchers: Launchers, report: Repo
     remarks: list[Notice] = []
     failures: dict[str, tuple[str, str] | None] = dict.fromkeys(sides)
 
-    def progress(event: Progress) -> None:
-        done = min(map(len, trials.values()))
-        report(Progress("timing", done, scenario.trials, event.phase))
-
     with ExitStack() as stack:
         folders = {name: folder_of(side) for name, side in sides.items()}
         for folder in folders.values():
             stack.enter_context(folder.held())
-        players = [Player(name, sides[name], launchers, folders[name].log, progress, math.inf) for name in sides]
-        match = _TimedMatch(
-            players, scenario.duration, lambda code, text: remarks.append(Notice(code=code, message=text))
+        entrants = [Entrant(sides[name], folders[name].log, name, quiet=True) for name in sides]
+        match = Match(
+            bench,
+            entrants,
+            lambda code, text: remarks.append(Notice(code=code, message=text)),
+            seconds=scenario.duration,
         )
         try:
-            for number in range(1, scenario.trials + 1):
-                progress(Progress(f"pair {number} of {scenario.trials}"))
+            for done in range(scenario.trials):
+                bench.observer.progress(
+                    Progress("timing", done, scenario.trials, f"pair {done + 1} of {scenario.trials}")
+                )
                 pair, name = match.play(), uuid.uuid4().hex[:12]
                 for side, played in pair["sides"].items():
                     for rank in played["ranks"]:
@@ -90,8 +73,8 @@ def measure(sides: Sides, command: list[str], launchers: Launchers, report: Repo
                             ranks=played["ranks"],
                         )
                     )
-        except SideFailure as failure:
-            failures = {failure.side: (failure.status, str(failure))}
+        except EntrantFailure as failure:
+            failures = {failure.entrant.name: (failure.status, str(failure))}
         results = {side: assemble(sides[side], command, trials[side], failed) for side, failed in failures.items()}
         for side, result in results.items():
             folders[side].save(result)
