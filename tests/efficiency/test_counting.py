@@ -24,7 +24,7 @@ def phases(scenario):
         ("backend.attn_implementation=sdpa", "float32"),
         ("backend.attn_implementation=eager", "float32"),
         ("backend.autocast_enabled=true", "bfloat16"),
-        ("quantization=bnb_8bit", "int8"),
+        ("quantization=bnb_8bit", None),
         ("quantization=bnb_nf4", None),
     ],
 )

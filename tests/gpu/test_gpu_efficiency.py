@@ -1,6 +1,7 @@
 """Counted work, probed limits, the plan's sizes and drift, on a GPU."""
 
 import pytest
+import torch
 from support import readers, sizes
 
 pytestmark = pytest.mark.gpu
@@ -21,9 +22,21 @@ def test_counts_and_sizes_match_their_formulas(on_gpu, wide, option):
     assert estimate.weights == pytest.approx(scenario.engine.weight_bytes(), rel=0.05)
 
 
-def test_large_products_reach_a_good_share_of_the_probed_limit(bench_gpu, wide):
-    metrics = bench_gpu(wide, SHAPES, "scenario.method=forward").ok["metrics"]
-    assert 0.3 < metrics["efficiency.mfu"]["value"] < 1.1
+@pytest.mark.parametrize(
+    ("option", "dtype"),
+    [
+        ("backend.allow_tf32=false", "float32"),
+        ("backend.allow_tf32=true", "tf32"),
+        ("backend.autocast_enabled=true", "float16"),
+    ],
+)
+def test_large_products_reach_a_good_share_of_the_probed_limit(bench_gpu, wide, option, dtype):
+    """It holds in exclusive mode too: nvidia-smi -c EXCLUSIVE_PROCESS, with this test run alone."""
+    if dtype == "tf32" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    result = bench_gpu(wide, SHAPES, "scenario.method=forward", option).ok
+    assert result["trials"][0]["ranks"][0]["work"]["dtype"] == dtype
+    assert 0.3 < result["metrics"]["efficiency.mfu"]["value"] <= 1
 
 
 def test_float16_drifts_a_little_from_the_cpus_float32(bench_gpu, tmp_path):

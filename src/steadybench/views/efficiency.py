@@ -22,7 +22,8 @@ def _table(result: Result, ranks: list[Rank]) -> Table:
         work = units.quantity(samples.amount(ranks, kind, phase), unit.removesuffix("/s"))
         row = [{"decode": "Decoding step"}.get(phase, phase.capitalize()), work, units.quantity(rate, unit, digits)]
         if (share := result.value(share_name)) is not None:
-            limit = units.quantity(rate / share, unit) + (f" in {ranks[0]['work']['dtype']}" if kind == "flops" else "")
+            dtypes = " and ".join(ranks[0]["work"].get("dtypes") or [ranks[0]["work"]["dtype"]])
+            limit = units.quantity(rate / share, unit) + (f" in {dtypes}" if kind == "flops" else "")
             row += [limit, f"{units.quantity(share, 'share', 2)} {METRICS[share_name].label}", bounds[phase]]
         table.rows.append(row)
     columns = max(map(len, table.rows), default=0)

@@ -1,75 +1,82 @@
-"""A machine's limits, probed once in a process of their own and then read from the cache."""
+"""A machine's limits, probed once and then read from the cache."""
 
-import json
-import os
 import time
-from dataclasses import asdict
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
+import msgspec
 import torch
 
-from steadybench.core import cache
+from steadybench.core import cache, files
 from steadybench.engines.pytorch.efficiency import probe
 from steadybench.engines.pytorch.sizes.unknown import Unknown
 from steadybench.measure.session import Progress, Session
 from steadybench.system import cgroup, environment
 
-_METHOD = 2  # raise it when the probe changes
-_MOST_PROBES = 5
+_METHOD = 3  # raise it when the probe changes
 _RETRY_SECONDS = 600
 _INTERPRETER_BYTES = 2**29
-_KERNEL_VARIABLES = ("ATEN_CPU_", "MKL_", "ONEDNN_", "DNNL_", "OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY")
 
 
-def sharers(session: Session, device: torch.device) -> int:
-    """How many ranks use this device. Those on one CPU share its cores, its caches and its memory."""
-    return int(os.environ["LOCAL_WORLD_SIZE"]) if session.distributed and device.type == "cpu" else 1
+class _Probed(msgspec.Struct):
+    flops: float
+    bandwidth: float
+    busy: bool
+    measured_at: float = msgspec.field(default_factory=lambda: time.time())
 
 
-def _key(session: Session, device: torch.device, arguments: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
-    launcher = asdict(session.experiment.launcher)
-    return {
-        "method": _METHOD,
-        **arguments,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "hardware": environment.hardware(found),
-        "torch": torch.__version__,
-        "placement": [launcher.get("cpu_affinity"), launcher.get("numactl") and launcher["numactl_kwargs"]],
-        "variables": {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_VARIABLES)},
-    }
+class Machine:
+    """One device, as this point uses it. `found` is the point's environment, and `sharers` the ranks on the device."""
 
+    def __init__(self, session: Session, device: torch.device, sharers: int, found: dict[str, Any]) -> None:
+        self._session, self._device, self._sharers = session, device, sharers
+        self._threads = torch.get_num_threads() * sharers if device.type == "cpu" else 1
+        launcher = asdict(session.experiment.launcher)
+        self._key = {
+            "method": _METHOD,
+            "threads": self._threads,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "hardware": environment.hardware(found),
+            "torch": torch.__version__,
+            "placement": [launcher.get("cpu_affinity"), launcher.get("numactl") and launcher["numactl_kwargs"]],
+            "variables": found["variables"],
+        }
 
-def _require_room(device: torch.device) -> None:
-    """If memory ran out, the kernel would kill the largest process, which is the measured one."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    free = cgroup.free_memory()
-    if free is not None and free < _INTERPRETER_BYTES + (0 if device.type == "cuda" else probe.buffer_bytes(device)):
-        raise Unknown("too little memory is free for the probe of this machine's limits")
+    def limits(self, dtypes: dict[str, float], again: bool = False) -> dict[str, Any]:
+        """This rank's part of them, for arithmetic that is divided among the dtypes in these proportions."""
+        probed = {dtype: self._stored(dtype, again) for dtype in dtypes}
+        seconds = sum(part / probed[dtype].flops for dtype, part in dtypes.items())
+        return {
+            "flops": sum(dtypes.values()) / seconds / self._sharers,
+            "bandwidth": max(each.bandwidth for each in probed.values()) / self._sharers,
+            "busy": any(each.busy for each in probed.values()),
+        }
 
+    def _stored(self, dtype: str, again: bool) -> _Probed:
+        """The best of all probes so far. One that met a busy machine is repeated later."""
+        # The entry is only a place. What it holds is replaced, so it is checked here.
+        path = cache.entry("limits", self._key | {"dtype": dtype}, lambda folder: None) / "limits.json"
+        with files.locked(path.with_suffix(".lock")):
+            old = _Probed(0, 0, busy=True, measured_at=0)
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                old = msgspec.json.decode(path.read_bytes(), type=_Probed)
+            if not (again or (old.busy and time.time() - old.measured_at > _RETRY_SECONDS)):
+                return old
+            new = _Probed(**self._probe(dtype))
+            new.flops, new.bandwidth = max(old.flops, new.flops), max(old.bandwidth, new.bandwidth)
+            new.busy &= old.busy
+            files.write_atomically(path, msgspec.json.encode(new))
+            return new
 
-def limits(session: Session, device: torch.device, dtype: str, tf32: bool, found: dict[str, Any]) -> dict[str, Any]:
-    """This rank's part of them. `found` is the environment. A probe that met a busy machine is repeated later."""
-    ranks = sharers(session, device)
-    threads = torch.get_num_threads() * ranks if device.type == "cpu" else 1
-    arguments = {"dtype": dtype, "threads": threads, "tf32": tf32}
-
-    def build(folder: Path) -> None:
-        _require_room(device)
+    def _probe(self, dtype: str) -> Any:
+        session, device = self._session, self._device
+        if device.type == "cuda":
+            # A GPU in exclusive mode admits no second process, and this one's time and memory have been read.
+            session = replace(session, delegate=None)
+            torch.cuda.empty_cache()
+        elif (free := cgroup.free_memory()) is not None and free < _INTERPRETER_BYTES + probe.buffer_bytes(device):
+            # If memory ran out, the kernel would kill the largest process, which is the measured one.
+            raise Unknown("too little memory is free for the probe of this machine's limits")
         session.report(Progress("probing this machine's limits"))
-        answer = session.aside(f"{probe.__name__}.measure", device=str(device), **arguments)
-        (folder / "limits.json").write_text(json.dumps(answer | {"measured_at": time.time()}))
-
-    probes = []
-    key = _key(session, device, arguments, found)
-    for attempt in range(_MOST_PROBES):
-        path = cache.entry("limits", key | {"attempt": attempt}, build) / "limits.json"
-        try:
-            probes.append(json.loads(path.read_text()))
-        except (OSError, ValueError):
-            raise Unknown(f"the stored limits in {path.parent} are damaged; delete that folder") from None
-        if not probes[-1]["busy"] or time.time() - probes[-1]["measured_at"] < _RETRY_SECONDS:
-            break
-    best = {kind: max(each[kind] for each in probes) / ranks for kind in ("flops", "bandwidth")}
-    return best | {"busy": probes[-1]["busy"]}
+        return session.aside(f"{probe.__name__}.measure", device=str(device), dtype=dtype, threads=self._threads)

@@ -13,6 +13,8 @@ from steadybench.engines.pytorch.sizes import kv
 from steadybench.engines.pytorch.sizes.unknown import Unknown
 from steadybench.hf.models import census
 
+_WORTH_A_PROBE = 0.01  # of the operations; the rotary table alone puts a few into float32
+
 
 class _SeenEnough(Exception):
     pass
@@ -50,9 +52,11 @@ def _require_products(layer: torch.nn.Module, counter: WorkCounter, hooks: ExitS
 
 def _mean_cache_bytes(cache: Any, steps: int) -> int:
     """What the mean decoding step reads, from the cache as the first one left it."""
+    if not (layers := kv.layers(cache)):
+        raise Unknown("generate ran without a cache, so each step computes the whole sequence again")
     return sum(
         round(mean(layer.bytes_at(layer.tokens + (0 if layer.cross else step)) for step in range(steps)))
-        for layer in kv.layers(cache)
+        for layer in layers
     )
 
 
@@ -83,7 +87,9 @@ def count(model: Any, call: Callable[..., Any], new_tokens: int | None) -> tuple
         name: {"flops": tally.flops.total(), "weight_bytes": census.distinct_bytes(tally.read), "cache_bytes": 0}
         for name, tally in tallies.items()
     }
-    work = {"phases": phases, "dtype": next(iter(tallies.values())).flops.most_common(1)[0][0]}
+    first = next(iter(tallies.values())).flops
+    parts = {dtype: flops / first.total() for dtype, flops in first.most_common()}
+    work = {"phases": phases, "dtypes": {dtype: part for dtype, part in parts.items() if part >= _WORTH_A_PROBE}}
     if not new_tokens or "decode" not in phases:
         return work, "one new token takes no decoding step" if new_tokens else None
     try:

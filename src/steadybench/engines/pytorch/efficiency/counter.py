@@ -10,7 +10,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadybench.engines.pytorch.efficiency import formulas
-from steadybench.hf.models import census
 
 # These read as much of their first argument as they return.
 _LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
@@ -18,7 +17,7 @@ _LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gathe
 
 @dataclass
 class Tally:
-    flops: Counter[str] = field(default_factory=Counter)  # by the dtype of the operands
+    flops: Counter[str] = field(default_factory=Counter)  # by the dtype that the kernels multiply in
     read: list[torch.Tensor] = field(default_factory=list)  # parts of the weights
 
 
@@ -39,12 +38,6 @@ def _kind(operator: Any) -> _Kind | None:
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _dtype(name: str, args: Any) -> str:
-    """That of the activations, which follow the bias if there is one."""
-    first = args[1] if name in ("aten::addmm", "aten::baddbmm") else args[0]
-    return "int8" if "::int8_" in name else census.dtype_name(first.dtype)
 
 
 class WorkCounter(TorchDispatchMode):
@@ -76,7 +69,7 @@ class WorkCounter(TorchDispatchMode):
         if kind.hides_work:
             self.obstacle = f"the work in the operator {kind.name} is not known"
         if kind.formula:
-            self.tally.flops[_dtype(kind.name, args)] += kind.formula(output, args, kwargs)
+            self.tally.flops[formulas.dtype(kind.name, args)] += kind.formula(output, args, kwargs)
         for position, value in enumerate((*args, *kwargs.values())):
             for tensor in value if isinstance(value, list) else (value,):
                 if not (isinstance(tensor, torch.Tensor) and not tensor.is_nested and tensor.numel()):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.flop_counter import flop_registry
 
 Formula = Callable[..., int]  # takes the operator's output, and then its arguments
@@ -53,6 +54,12 @@ _OWN: dict[str, Formula] = {
     },
     "aten::_transformer_encoder_layer_fwd": _fused_encoder_layer,
 }
+# These convert whatever they are given. The first is called only where the processor has AVX-512 BF16.
+_ON_A_CPU = {
+    "bitsandbytes::gemv_4bit": "bfloat16",
+    "aten::_weight_int8pack_mm": "float32",
+    "aten::_weight_int4pack_mm_for_cpu": "float32",
+}
 
 
 def formula(operator: Any) -> Callable[[Any, Any, Any], int] | None:
@@ -62,6 +69,16 @@ def formula(operator: Any) -> Callable[[Any, Any, Any], int] | None:
     if known := flop_registry.get(operator.overloadpacket):
         return lambda output, args, kwargs: int(known(*args, **kwargs, out_val=output))
     return None
+
+
+def dtype(name: str, args: Any) -> str:
+    """What an operator's kernel multiplies in. Most take that of the activations, which follow any bias."""
+    activations = args[1] if name in ("aten::addmm", "aten::baddbmm") else args[0]
+    on_cpu = activations.device.type == "cpu"
+    if name.startswith("bitsandbytes::int8_"):
+        has_kernel = activations.is_cuda or (on_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512")
+        return "int8" if has_kernel else "float32"
+    return (on_cpu and _ON_A_CPU.get(name)) or str(activations.dtype).removeprefix("torch.")
 
 
 def hides_work(operator: Any) -> bool:

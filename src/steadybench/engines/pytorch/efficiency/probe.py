@@ -68,7 +68,7 @@ def _reads(device: torch.device) -> Iterator[Kernel]:
     yield matrix.nbytes, partial(torch.nn.functional.linear, halves[:1].clone(), halves)
 
 
-def measure(session: Session, device: str, dtype: str, threads: int, tf32: bool) -> dict[str, Any]:
+def measure(session: Session, device: str, dtype: str, threads: int) -> dict[str, Any]:
     """Job: `flops` and `bandwidth` a second, and whether other processes kept the cores `busy` meanwhile."""
     where = torch.device(device)
     session.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -77,14 +77,10 @@ def measure(session: Session, device: str, dtype: str, threads: int, tf32: bool)
         torch.cuda.set_device(where)
         flags = torch.backends.cuda.matmul
         session.cleanup.callback(setattr, flags, "allow_tf32", flags.allow_tf32)
-        flags.allow_tf32 = tf32
+        flags.allow_tf32 = dtype == "tf32"
     clock = clock_for([where])
-    # A CPU with no instructions for int8 is faster in float32, and the libraries then use that.
-    dtypes = [dtype, "float32"] if dtype == "int8" and where.type == "cpu" else [dtype]
-    kernels = {
-        "flops": [kernel for name in dtypes for kernel in _products(where, getattr(torch, name), clock)],
-        "bandwidth": list(_reads(where)),
-    }
+    operands = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
+    kernels = {"flops": list(_products(where, operands, clock)), "bandwidth": list(_reads(where))}
     best = dict.fromkeys(kernels, 0.0)
     watch, deadline, rounds = CpuWatch(), time.monotonic() + SECONDS, 0
     while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:

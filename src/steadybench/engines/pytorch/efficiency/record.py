@@ -1,9 +1,11 @@
 """Adds the work of a call to a rank's record."""
 
 import logging
+import os
 from typing import TYPE_CHECKING, Any
 
 from steadybench.config.pytorch import PyTorchConfig
+from steadybench.core import samples
 from steadybench.core.errors import PointFailure
 from steadybench.core.result import Rank
 from steadybench.engines.pytorch.efficiency import ceilings, probe
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
 _DEEPSPEED_KERNELS = ("replace_with_kernel_inject", "kernel_inject", "enable_cuda_graph")
 _RATES = ("efficiency.flops", "efficiency.bandwidth")
 _SHARES = {"forward": "efficiency.mfu", "prefill": "efficiency.mfu", "decode": "efficiency.mbu"}
+_BEYOND_THE_PROBE = {
+    "flops": ("efficiency.mfu", "as when its kernels beat a plain product or skip masked attention"),
+    "bandwidth": ("efficiency.mbu", "as when part of what a step reads stays in the processor's cache"),
+}
 
 
 def record_work(scenario: "Inference", record: Rank) -> None:
@@ -30,6 +36,7 @@ def record_work(scenario: "Inference", record: Rank) -> None:
     try:
         engine: Any = scenario.engine
         record["work"], reason = count(engine.model, scenario.call, record["first_call"].get("new_tokens"))
+        _name_dtypes(record["work"], record["effective"]["tf32"])
         if reason:
             _withhold(record, reason, "efficiency.bandwidth", "efficiency.mbu")
     except Exception as error:
@@ -75,11 +82,28 @@ def _add_limits(scenario: "Inference", record: Rank) -> None:
     device, *others = scenario.engine.devices()
     if others:
         raise Unknown("the model is spread over several devices, which take turns")
+    # Ranks on one CPU share its cores, its caches and its memory.
+    sharers = int(os.environ["LOCAL_WORLD_SIZE"]) if session.distributed and device.type == "cpu" else 1
     room = probe.cache_bytes(device)
     for name, phase in work["phases"].items():
-        if (phase["weight_bytes"] + phase["cache_bytes"]) * ceilings.sharers(session, device) <= room:
-            reason = f"the model fits in the processor's {room / 2**20:.0f} MiB of cache"
-            _withhold(record, reason, _SHARES[name])
-    if any(_SHARES[name] not in record["unavailable"] for name in work["phases"]):
-        tf32 = work["dtype"] == "float32" and record["effective"]["tf32"]
-        work["limits"] = ceilings.limits(session, device, work["dtype"], tf32, record["environment"])
+        if (phase["weight_bytes"] + phase["cache_bytes"]) * sharers <= room:
+            _withhold(record, f"the model fits in the processor's {room / 2**20:.0f} MiB of cache", _SHARES[name])
+    if all(_SHARES[name] in record["unavailable"] for name in work["phases"]):
+        return
+    machine = ceilings.Machine(session, device, sharers, record["environment"])
+    work["limits"] = machine.limits(work["dtypes"])
+    if _beaten(record):  # the probe may have met a slow moment
+        work["limits"] = machine.limits(work["dtypes"], again=True)
+    for kind in _beaten(record):
+        metric, cause = _BEYOND_THE_PROBE[kind]
+        _withhold(record, f"this machine's limit is unknown: the model outran two probes, {cause}", metric)
+
+
+def _beaten(record: Rank) -> list[str]:
+    """The limits that some call went beyond."""
+    return [kind for kind in _BEYOND_THE_PROBE if any(share > 1 for share in samples.shares([record], kind))]
+
+
+def _name_dtypes(work: dict[str, Any], tf32: bool) -> None:
+    work["dtypes"] = {"tf32" if tf32 and name == "float32" else name: part for name, part in work["dtypes"].items()}
+    work["dtype"] = next(iter(work["dtypes"]))
