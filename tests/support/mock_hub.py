@@ -13,7 +13,13 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}  # name: {revision: folder}
         self.gates = {}  # name: the token that opens it
         self.requests = []  # (method, path, Authorization header)
+        self.faults = {}  # the end of a path: the status that it gets, or None for no answer at all
+        self.ended = threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+
+    def shutdown(self):
+        self.ended.set()
+        super().shutdown()
 
     @staticmethod
     def commit(folder):
@@ -25,6 +31,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, authorization = self.server, self.headers.get("Authorization")
         hub.requests.append((self.command, self.path, authorization))
         path = self.path.partition("?")[0]
+        for ending, status in hub.faults.items():
+            if path.endswith(ending):
+                return self._answer(status, {}) if status else hub.ended.wait()
         owner, model, _, revision, filename = [*path.removeprefix("/api/models")[1:].split("/", 4), "", "main", ""][:5]
         name = f"{owner}/{model}"
         if name not in hub.repositories:

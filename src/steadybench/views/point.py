@@ -7,7 +7,7 @@ from steadybench.core.result import Notice, Result
 from steadybench.views import efficiency, profile, quality, units
 from steadybench.views.document import Document, Line, Table
 
-_NOTES = ("not_applicable", "inline", "rows_skipped")
+_NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable")
 
 
 def notice_line(notice: Notice, where: str = "") -> Line:

@@ -15,10 +15,10 @@ from steadybench.config.llama import LlamaConfig
 from steadybench.config.starcoder2 import Starcoder2Config
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.models import spreads
-from steadybench.hf.models.hub import HUB_KEYS, folder_digest
+from steadybench.hf.models.hub import HUB_KEYS, folder_digest, read_json
 from steadybench.hf.models.overrides import override
 from steadybench.hf.models.random_weights import random_state
-from steadybench.hf.models.saved import SavedTensors, read_json
+from steadybench.hf.models.saved import SavedTensors
 from steadybench.hf.models.source import CODE_KEYS, Source
 from steadybench.measure.session import Session
 

@@ -1,15 +1,24 @@
-"""Finding a checkpoint's files, in a folder or on the hub, so that no download falls inside the load time."""
+"""Finding a checkpoint's files, in a folder or on the hub, so that no download falls inside the load time.
+
+A cached model costs one short question to the hub. If that gets no answer, the cache is used at once. A file counts as
+absent only when the hub has said so, now or earlier.
+"""
 
 import hashlib
 import io
 import json
 import os
+import posixpath
+import queue
 import threading
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import errors, hf_hub_download
+import huggingface_hub
+from huggingface_hub import constants, errors
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from steadybench.core.errors import PointFailure
@@ -18,6 +27,61 @@ from steadybench.measure.session import Progress, Session, Stage
 HUB_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".py", ".model", ".txt")
 _HASHED_WHOLE = 2**20
+_PATIENCE = 2.0  # seconds
+_OFFLINE = "offline mode is on"
+_silent_until: dict[str, float] = {}  # by endpoint, so that a point with several repositories waits only once
+
+
+class Answer(NamedTuple):
+    commit: str | None = None
+    trouble: str | None = None  # why the hub cannot be asked
+
+
+def ask(name: str, revision: str | None = None, token: Any = None) -> Answer:
+    """The commit of a revision, with no retry. It asks from a thread, since no timeout covers a name look-up."""
+    if constants.is_offline_mode():
+        return Answer(trouble=_OFFLINE)
+    silence = Answer(trouble=f"the hub did not answer in {_PATIENCE:g} s")
+    if time.monotonic() < _silent_until.get(constants.ENDPOINT, 0):
+        return silence
+    answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+
+    def request() -> None:
+        try:
+            url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
+            answers.put(Answer(huggingface_hub.get_hf_file_metadata(url, token, _PATIENCE + 0.1).commit_hash))
+        except errors.HfHubHTTPError as error:
+            status, commit = error.response.status_code, error.response.headers.get("X-Repo-Commit")
+            busy = status in (408, 429) or status >= 500
+            answers.put(Answer(trouble=f"the hub answered {status}") if busy else Answer(commit))
+        except Exception:
+            answers.put(Answer(trouble="the hub is out of reach"))
+
+    threading.Thread(target=request, daemon=True).start()
+    try:
+        return answers.get(timeout=_PATIENCE)
+    except queue.Empty:
+        _silent_until[constants.ENDPOINT] = time.monotonic() + 30
+        return silence
+
+
+@contextmanager
+def offline_if(trouble: str | None) -> Iterator[None]:
+    """Held around a library's own look-ups, which would retry for minutes."""
+    before = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = before or bool(trouble)
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def read_json(path: Path | None, way_out: str = "fetch the model again") -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path and path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise PointFailure(f"{path} is not valid JSON ({error}). Mend it, or {way_out}.") from error
 
 
 class Repository:
@@ -32,29 +96,96 @@ class Repository:
         self.name = name
         self.hub_kwargs = {key: kwargs[key] for key in HUB_KEYS if key in kwargs}
         self.is_local = os.path.isdir(name)
-        self.revision = revision
+        self.revision = revision  # a commit, once that is known: all files come from one, whatever is pushed meanwhile
+        self.trouble: str | None = None  # why the hub cannot be asked
+        self._subfolder = str(kwargs.get("subfolder") or "")
+        self._cache = Path(kwargs.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
+        self._store = self._cache / f"models--{name.replace('/', '--')}"
+        self._root = Path(name) if self.is_local else None  # the folder, or the commit's snapshot in the cache
+        if not self.is_local and not kwargs.get("force_download"):
+            self._adopt_cached()
+
+    def _adopt_cached(self) -> None:
+        if constants.is_offline_mode() or self.hub_kwargs.get("local_files_only"):
+            self.trouble = _OFFLINE
+        ref = self._store / "refs" / (self.revision or "main")
+        commit = ref.read_text().strip() if os.path.isfile(ref) else self.revision
+        if not (commit and os.path.isdir(self._store / "snapshots" / commit)):
+            return
+        if not self.trouble:
+            newest, self.trouble = ask(self.name, self.revision, self.hub_kwargs.get("token"))
+            if self.trouble:
+                message = f"The cached copy of {self.name} (commit {commit[:7]}) was used, because {self.trouble}."
+                self._session.warn("hub_unreachable", message)
+            elif newest != commit:
+                return
+        self._pin(commit)
+
+    def _pin(self, commit: str) -> None:
+        self.revision, self._root = commit, self._store / "snapshots" / commit
+
+    def at_hand(self, filename: str) -> Path | None:
+        """The file, if it needs no download."""
+        path = self._root and self._root / self._subfolder / filename
+        return path if path and path.is_file() else None
+
+    def _absence(self, filename: str) -> Path:
+        """Where the hub's cache notes that a commit has no such file."""
+        return self._store / ".no_exist" / str(self.revision) / self._subfolder / filename
+
+    def _is_absent(self, filename: str) -> bool:
+        """Whether a file that is not at hand is known not to exist."""
+        if self.is_local or self._absence(filename).is_file():
+            return True
+        with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError):  # `hf download` keeps a listing
+            listed = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision, cache_dir=self._cache)
+            return bool(self._root) and posixpath.join(self._subfolder, filename) not in {item.path for item in listed}
+        return False
 
     def file(self, filename: str) -> Path | None:
         """One file, downloaded if need be; None if there is no such file. The hub is asked once for each."""
         if filename not in self._files:
-            self._files[filename] = self._find(filename)
+            path = None if self.hub_kwargs.get("force_download") and not self.is_local else self.at_hand(filename)
+            self._files[filename] = path or (None if self._is_absent(filename) else self._download(filename))
         return self._files[filename]
 
-    def _find(self, filename: str) -> Path | None:
-        if self.is_local:
-            path = Path(self.name, self.hub_kwargs.get("subfolder") or "", filename)
-            return path if path.is_file() else None
-        try:
-            bar = _progress_bar(self._session, filename)
-            return Path(hf_hub_download(self.name, filename, revision=self.revision, tqdm_class=bar, **self.hub_kwargs))
-        except Exception as error:
-            absent = isinstance(error, errors.EntryNotFoundError)
-            # Offline, a file that is not in the cache cannot be told from one that does not exist.
-            if absent and (filename != "config.json" or not isinstance(error, errors.LocalEntryNotFoundError)):
-                return None
-            raise PointFailure(self._explain(error)) from error
+    def first(self, filenames: Sequence[str], essential: bool = True) -> Path | None:
+        """The first of several files that serve the same end. While the hub is in trouble, a cached one comes first.
 
-    def _explain(self, error: Exception) -> str:
+        If none is cached, the point waits for essential ones, and fails without an answer. It goes on with a warning
+        if they are not essential, or if the user chose to be offline.
+        """
+        if self.trouble:
+            if path := next(filter(None, map(self.at_hand, filenames)), None):
+                return path
+            if (self.trouble == _OFFLINE or not essential) and not all(map(self._is_absent, filenames)):
+                self._session.warn(
+                    "not_cached",
+                    f"{filenames[0]} of {self.name} is not in the cache and {self.trouble}, so the point ran without "
+                    "it. If there is such a file, the work may differ: run it again with the hub in reach.",
+                )
+                return None
+        return next(filter(None, map(self.file, filenames)), None)
+
+    def _download(self, filename: str) -> Path | None:
+        bar = _progress_bar(self._session, filename)
+        try:
+            found = huggingface_hub.hf_hub_download(
+                self.name, filename, revision=self.revision, tqdm_class=bar, **self.hub_kwargs
+            )
+        except errors.RemoteEntryNotFoundError:
+            if self._root:  # a mirror's answer may lack what the client needs to note it
+                with suppress(OSError):
+                    self._absence(filename).parent.mkdir(parents=True, exist_ok=True)
+                    self._absence(filename).touch()
+            return None
+        except Exception as error:
+            raise PointFailure(self._explain(error, filename)) from error
+        parts = Path(found).parts
+        self._pin(parts[parts.index(self._store.name) + 2])
+        return Path(found)
+
+    def _explain(self, error: Exception, filename: str) -> str:
         name, subject = self.name, f"The {self._noun} {self.name}"
         login = "log in with `hf auth login`, or set HF_TOKEN"
         if isinstance(error, errors.HFValidationError) or os.path.exists(name):
@@ -65,12 +196,16 @@ class Repository:
             key = "model.revision" if self._noun == "model" else "backend.processor_kwargs.revision"
             return f"{subject} has no revision {self.revision}. Check {key}."
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
         if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
             return (
                 f"{subject} was not found: there is no such folder, and the hub does not give it to you. "
                 f"Check the name; for a private or gated model, {login}."
             )
+        if isinstance(error, errors.LocalEntryNotFoundError) and (status or self._root):
+            why = f"the hub answered {status}" if status else self.trouble or "the hub is out of reach"
+            advice = f" (429 means too many requests; to be allowed more, {login})" if status == 429 else ""
+            return f"{filename} of {name} is not in the cache, and {why}. Run it again when the hub answers{advice}."
         if isinstance(error, errors.LocalEntryNotFoundError):
             return (
                 f"{subject} was not found: there is no such folder, it is not in the cache, and the hub is "
@@ -93,24 +228,19 @@ class Checkpoint(Repository):
                 f"The model {name} has no config.json{where}, so it is not a transformers checkpoint. "
                 "Name a model saved with save_pretrained."
             )
-        self.folder = config.parent
-        if not self.is_local:
-            # Every other file comes from the same commit, whatever is pushed meanwhile.
-            self.revision = config.parts[len(config.parts) - config.parts[::-1].index("snapshots")]
+        self.folder, self.settings = config.parent, read_json(config)
 
     def fetch_weights(self, variant: str | None, use_safetensors: bool | None) -> None:
         tag = f".{variant}" if variant else ""
-        formats = {True: [("model", "safetensors")], False: [("pytorch_model", "bin")]}
-        for stem, suffix in formats[True] + formats[False] if use_safetensors is None else formats[use_safetensors]:
-            if self.file(f"{stem}{tag}.{suffix}"):
-                return
-            index = self.file(f"{stem}.{suffix}.index{tag}.json")
-            if index and all(map(self.file, sorted(set(json.loads(index.read_text())["weight_map"].values())))):
-                return
-        raise PointFailure(
-            f"The weights of {self.name} were not found: model{tag}.safetensors, pytorch_model{tag}.bin or a shard "
-            "is missing. Check the checkpoint, and the connection if it is not downloaded yet."
-        )
+        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+        pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
+        found = self.first({None: safe + pickled, True: safe, False: pickled}[use_safetensors])
+        shards = read_json(found).get("weight_map", {}).values() if found and found.suffix == ".json" else ()
+        if not (found and all(map(self.file, sorted(set(shards))))):
+            raise PointFailure(
+                f"The weights of {self.name} were not found: {safe[0]}, {pickled[0]} or a shard is missing. "
+                "Check the checkpoint, and the connection if it is not downloaded yet."
+            )
 
     def fingerprint(self) -> str:
         """Changes when the model's files do: the commit, or a digest of a folder's files."""

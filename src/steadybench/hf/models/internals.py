@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from transformers import GenerationConfig
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
@@ -12,6 +13,19 @@ def attention(config: Any) -> str:
 
 def choose_attention(config: Any, name: str) -> None:
     config._attn_implementation = name
+
+
+def extra_files(config: Any) -> tuple[str, ...]:
+    """Weights that a few model types keep beside the main ones. Older releases have none."""
+    return tuple(getattr(type(config), "extra_files", ()))
+
+
+def generation_settings(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What `generate(**kwargs)` goes by, where that is not the library's default."""
+    merged, _ = model._prepare_generation_config(None, **kwargs)
+    defaults = vars(GenerationConfig()) | merged._get_default_generation_params()
+    found = {key: value for key in defaults if (value := getattr(merged, key)) not in (None, defaults[key])}
+    return {key: value for key, value in found.items() if not key.startswith("_") and key != "transformers_version"}
 
 
 def quantization_configs() -> dict[str, Any]:

@@ -13,10 +13,11 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from steadybench.config.model import PretrainedConfig
 from steadybench.core.errors import PointFailure, Unsupported, missing_package
-from steadybench.hf.models.hub import HUB_KEYS, Checkpoint
+from steadybench.hf.models import internals
+from steadybench.hf.models.hub import HUB_KEYS, Checkpoint, offline_if, read_json
 from steadybench.hf.models.overrides import override
 from steadybench.hf.models.random_weights import random_state
-from steadybench.hf.models.saved import SavedTensors, read_json
+from steadybench.hf.models.saved import SavedTensors
 from steadybench.hf.models.source import CODE_KEYS, Source
 from steadybench.measure.session import Session
 
@@ -45,9 +46,9 @@ class Pretrained(Source):
     @cached_property
     def config(self) -> Any:
         extra = {key: value for key, value in self._kwargs.items() if key not in (*HUB_KEYS, *CODE_KEYS)}
-        saved = self._json("config.json")
+        saved = self.checkpoint.settings
         try:
-            with self._naming_missing_packages():
+            with self._in_transformers():
                 config, unused = transformers.AutoConfig.from_pretrained(
                     self.name, return_unused_kwargs=True, **self.source_kwargs, **extra
                 )
@@ -74,15 +75,19 @@ class Pretrained(Source):
 
     @cached_property
     def generation_settings(self) -> dict[str, Any]:
-        return self._json("generation_config.json")
+        files, name = self.checkpoint, "generation_config.json"
+        return read_json(files.at_hand(name) if files.trouble and not self._may_generate() else files.first([name]))
 
-    def _json(self, filename: str) -> dict[str, Any]:
-        return read_json(self.checkpoint.file(filename))
+    def _may_generate(self) -> bool:
+        classes = [getattr(transformers, name, None) for name in self.config.architectures or ("",)]
+        return any(cls is None or cls.can_generate() for cls in classes)
 
     @contextmanager
-    def _naming_missing_packages(self) -> Iterator[None]:
+    def _in_transformers(self) -> Iterator[None]:
+        """Keeps it from a hub that is in trouble, and names the packages that it misses."""
         try:
-            yield
+            with offline_if(self.checkpoint.trouble):
+                yield
         except ImportError as error:
             named = re.search(r"requires the ([\w-]+) library|`pip install ([\w -]+)`", str(error))
             if not named:
@@ -94,21 +99,23 @@ class Pretrained(Source):
         return classes.get(auto_name) if self._kwargs.get("trust_remote_code") else None
 
     def model_class(self, auto_name: str) -> Any:
-        with self._naming_missing_packages():
+        with self._in_transformers():
             if remote := self.remote_class(auto_name):
                 return get_class_from_dynamic_module(remote, self.name, **self.source_kwargs)
             return super().model_class(auto_name)
 
     def fetch(self) -> None:
-        self.checkpoint.file("generation_config.json")
+        _ = self.generation_settings
         if not self.random_weights:
             self.checkpoint.fetch_weights(self._kwargs.get("variant"), self._kwargs.get("use_safetensors"))
+            for filename in internals.extra_files(self.config):
+                self.checkpoint.file(filename)
             return
         for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
             self._session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
-        with self._naming_missing_packages():
+        with self._in_transformers():
             return (self._with_random_weights if self.random_weights else self._with_own_weights)(model_class, kwargs)
 
     def _with_random_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
@@ -118,7 +125,7 @@ class Pretrained(Source):
         if saved := self.generation_settings:
             generation = transformers.GenerationConfig.from_dict(dict(saved))
         else:  # an older checkpoint has these settings in its config.json
-            generation = transformers.GenerationConfig.from_model_config(self._json("config.json"))
+            generation = transformers.GenerationConfig.from_model_config(self.checkpoint.settings)
         state = random_state(self._session, model_class, config, dtype)
         arguments = loader | {"config": config, "dtype": dtype, "generation_config": generation}
         return self._load(model_class, state_dict=state, **arguments)[0]

@@ -1,7 +1,6 @@
 """The tensors in a folder of safetensors files. Only their headers are read until a tensor is asked for."""
 
 import copy
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from steadybench.core.errors import PointFailure, Unsupported
+from steadybench.hf.models.hub import read_json
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _KEY = "model.init_method.path"
-
-
-def read_json(path: Path | None) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        return dict(json.loads(path.read_bytes())) if path and path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise PointFailure(f"{path} is not valid JSON ({error}). Mend it, or fetch the model again.") from error
 
 
 class SavedTensors:

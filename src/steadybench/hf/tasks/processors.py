@@ -1,14 +1,14 @@
 """A model's tokenizer and processor. Each is read only if an input needs it, and no task needs one to exist."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import transformers
 
-from steadybench.core.errors import PointFailure, Unsupported
-from steadybench.hf.models.hub import HUB_KEYS, Repository
+from steadybench.core.errors import Unsupported
+from steadybench.hf.models.hub import HUB_KEYS, Repository, offline_if, read_json
 from steadybench.hf.models.source import Source
 from steadybench.measure.session import Session
 
@@ -44,10 +44,11 @@ class Processors:
         name = self._named or self._source.name
         return Repository(self._session, name, self._loader.get("revision"), self._loader, "processor")
 
-    def _has(self, filenames: Iterable[str]) -> bool:
+    def _find(self, filenames: Sequence[str]) -> Path | None:
         if not (self._named or self._source.checkpoint):  # a model built from its shape has no files
-            return False
-        found = any(map(self._files.file, filenames))
+            return None
+        # Random tokens cost the same with any tokenizer, while a processor's settings decide an input's size.
+        found = self._files.first(filenames, essential=filenames is _SETTINGS_FILES or bool(self._named))
         if found:
             self.used_name = self._named or self._source.name
             self._used_keys.update(_LOADER_KEYS)
@@ -61,15 +62,16 @@ class Processors:
     @cached_property
     def tokenizer(self) -> Any:
         """None if there is none. Inputs are random, so all it gives is the vocabulary and its special tokens."""
-        if not self._has(_TOKENIZER_FILES):
+        if not self._find(_TOKENIZER_FILES):
             return None
         self._used_keys.update(key for key in self._kwargs if key.endswith(("_token", "_tokens")))
         name, options = self._files.name, self._loader | self._kwargs
-        whole = self._files.file("tokenizer.json")
+        whole = not self._files.trouble and self._files.file("tokenizer.json")
         if whole and self._files.file("tokenizer_config.json") and not options["trust_remote_code"]:
             name, options = str(whole.parent), options | {"subfolder": ""}  # this spares several requests to the hub
         try:
-            return transformers.AutoTokenizer.from_pretrained(name, **options)
+            with offline_if(self._files.trouble):
+                return transformers.AutoTokenizer.from_pretrained(name, **options)
         except Exception as error:
             problem = self._problem("tokenizer", error)
             if self._named or self._kwargs:
@@ -85,11 +87,12 @@ class Processors:
     def whole(self) -> Any:
         """The processor itself, for a model whose inputs cannot be worked out from its config."""
         need = f"The inputs of a {self._source.config.model_type} model can be made only by its processor."
-        if not self._has(_SETTINGS_FILES):
+        if not self._find(_SETTINGS_FILES):
             raise Unsupported(f"{need} {self._files.name} has none, so name one with backend.processor.")
         self._used_keys.update(self._kwargs)
         try:
-            return transformers.AutoProcessor.from_pretrained(self._files.name, **self._loader | self._kwargs)
+            with offline_if(self._files.trouble):
+                return transformers.AutoProcessor.from_pretrained(self._files.name, **self._loader | self._kwargs)
         except Exception as error:
             raise Unsupported(f"{need} {self._problem('processor', error)}") from error
 
@@ -102,13 +105,7 @@ class Processors:
     @cached_property
     def _settings(self) -> dict[str, Any]:
         """Read as plain JSON, because importing a processor's class takes longer than many a point."""
-        if not self._has(_SETTINGS_FILES):
-            return {}
-        path = next(filter(None, map(self._files.file, _SETTINGS_FILES)))
-        try:
-            saved = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise PointFailure(f"{path} is not valid JSON ({error}). Mend it, or set backend.processor.") from error
+        saved = read_json(self._find(_SETTINGS_FILES), "set backend.processor")
         parts = (saved.get(name) for name in ("image_processor", "feature_extractor", "audio_processor"))
         return saved | next(filter(None, parts), {})
 
@@ -123,7 +120,7 @@ class Processors:
 
     def note_unused(self) -> None:
         if self._named not in (None, self._session.experiment.backend.model) and not self.used_name:
-            if not any(map(self._files.file, (*_TOKENIZER_FILES, *_SETTINGS_FILES))):
+            if not self._files.first((*_TOKENIZER_FILES, *_SETTINGS_FILES)):
                 raise Unsupported(
                     f"backend.processor={self._named} was not found, or holds no tokenizer and no processor. Check the "
                     "name and the connection, or remove the key."
