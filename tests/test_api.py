@@ -1,4 +1,6 @@
+import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -66,3 +68,29 @@ def test_every_format_version_opens_whole(bench, version):
     for name, metric in metrics.compute(result.trials).items():
         assert metric["value"] == pytest.approx(result.value(name))
     assert "Time to first token" in bench("show", path).out
+
+
+def test_the_api_of_the_first_release_stands():
+    measuring = "(config=None, overrides=(), *, config_dir=None)"
+    for name, words in {"run": measuring, "sweep": measuring, "load": "(*places)", "records": "(*places)"}.items():
+        parameters = inspect.signature(getattr(steadybench, name)).parameters.values()
+        assert str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])) == words
+    assert all(
+        issubclass(kind, steadybench.SteadybenchError) for kind in (steadybench.ConfigError, steadybench.StoreError)
+    )
+    (result,) = steadybench.load(SAMPLES / "result.v1.json")
+    fields = "schema_version status error point created_at command settings config effective environment warnings"
+    assert all(hasattr(result, name) for name in f"{fields} metrics trials path ok value to_dict from_dict".split())
+    assert isinstance(result, steadybench.Result) and steadybench.__version__
+
+
+def test_the_manual_names_the_whole_api_and_nothing_else():
+    table = (Path(__file__).parents[1] / "docs/results.md").read_text().partition("### The public API")[2]
+    named = [name for row in re.findall(r"(?m)^\| (`.*?) \|", table) for name in re.findall(r"`(\w+)", row)]
+    assert sorted(named) == steadybench.__all__ and all(getattr(steadybench, name) for name in named)
+
+
+def test_importing_the_package_loads_only_the_standard_library():
+    script = "import sys; old = set(sys.modules); from steadybench import BackendConfig, option, Unsupported; "
+    script += "print(*{name.partition('.')[0] for name in sys.modules.keys() - old} - sys.stdlib_module_names)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["steadybench"]

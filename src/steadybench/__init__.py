@@ -1,21 +1,43 @@
-"""Benchmarks of PyTorch and transformers models. The names in `__all__` are the whole public API."""
+"""Benchmarks and regression gates for models. The names in `__all__` are the whole public API."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from steadybench.core.errors import ConfigError, SteadybenchError, StoreError
-from steadybench.core.result import Result
+from steadybench.core.errors import ConfigError, SteadybenchError, StoreError, Unsupported
 from steadybench.core.version import __version__
 
 if TYPE_CHECKING:
-    from steadybench.api import load, records, run, sweep
+    from steadybench.api import Verdict, compare, gate, load, records, run, sweep
+    from steadybench.config.backend import BackendConfig
+    from steadybench.config.schema import option
+    from steadybench.core.result import Result
 
-__all__ = ["ConfigError", "Result", "SteadybenchError", "StoreError", "__version__", "load", "records", "run", "sweep"]
+__all__ = [
+    "BackendConfig",
+    "ConfigError",
+    "Result",
+    "SteadybenchError",
+    "StoreError",
+    "Unsupported",
+    "Verdict",
+    "__version__",
+    "compare",
+    "gate",
+    "load",
+    "option",
+    "records",
+    "run",
+    "sweep",
+]
+# Each is imported on first use. Workers import this package too, perhaps in an environment that has no Hydra.
+_HOMES = {"BackendConfig": "config.backend", "option": "config.schema", "Result": "core.result"}
 
 
 def __getattr__(name: str) -> Any:
-    # Workers import this package too, perhaps in an environment that has no Hydra.
-    if name in __all__:
-        from steadybench import api
+    if name not in __all__:
+        raise AttributeError(f"module 'steadybench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"steadybench.{_HOMES.get(name, 'api')}"), name)
 
-        return getattr(api, name)
-    raise AttributeError(f"module 'steadybench' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,23 +1,37 @@
 """The Python API. It does what the command does, and needs no `if __name__ == "__main__"` guard."""
 
 import os
+import sys
+import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from steadybench.analysis import query
+from steadybench.analysis.verdicts import verdict
+from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.cli import gate as gating
 from steadybench.cli.execute import Execution
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import written
 from steadybench.core import redact, store
-from steadybench.core.errors import ConfigError, SteadybenchError, StoreError
+from steadybench.core.errors import EXIT_OK, ConfigError, SteadybenchError, StoreError
 from steadybench.core.result import Result
+from steadybench.studies import compare as comparing
+from steadybench.studies.bench.bench import Observer
+from steadybench.studies.gate.gate import Limits
+from steadybench.views import document
+from steadybench.views.progress import PlainProgress
+from steadybench.views.verdict import describe
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
+Amounts = Mapping[str, float | str] | Sequence[str]  # by metric: {"generate.itl": "10%"} or ["generate.itl=10%"]
+
+_COMPOSING = threading.Lock()  # Hydra keeps its state in globals
 
 
 @contextmanager
@@ -29,12 +43,15 @@ def _without_secrets() -> Iterator[None]:
         raise
 
 
+def _lines(given: Overrides, spelled: Callable[[Any], str] = written) -> list[str]:
+    if isinstance(given, Mapping):
+        return [f"{key}={spelled(value)}" for key, value in given.items()]
+    return [given] if isinstance(given, str) else list(given)
+
+
 def _grid(config: PathLike | None, overrides: Overrides, config_dir: PathLike | None, multirun: bool) -> Grid:
-    if isinstance(overrides, Mapping):
-        overrides = [f"{key}={written(value)}" for key, value in overrides.items()]
-    lines = [overrides] if isinstance(overrides, str) else overrides
     composer = Composer(os.fspath(config) if config else None, [os.fspath(config_dir)] if config_dir else [])
-    return Grid(composer, lines, multirun)
+    return Grid(composer, _lines(overrides), multirun)
 
 
 def _results(grid: Grid) -> list[Result]:
@@ -62,6 +79,91 @@ def sweep(
     """Like `run`, for `bench -m`: an override string may be a sweep, such as `"backend.torch_dtype=fp32,bf16"`."""
     with _without_secrets():
         return _results(_grid(config, overrides, config_dir, multirun=True))
+
+
+class Verdict(verdict.Verdict):
+    """What `--json` writes, as attributes. It is true only for a pass, and it prints as the command's table."""
+
+    def __init__(self, found: verdict.Verdict, counted: str) -> None:
+        vars(self).update(vars(found))
+        self._report = describe(found, counted)
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == EXIT_OK
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return redact.scrub(document.plain(self._report))
+
+    def markdown(self) -> str:
+        return redact.scrub(document.markdown(self._report))
+
+    _repr_markdown_ = markdown  # for notebooks
+
+
+def _criteria(threshold: float | str, *amounts: Amounts) -> Criteria:
+    return Criteria.parse(str(threshold), *(_lines(given, str) for given in amounts))
+
+
+def gate(
+    config: PathLike | None = None,
+    overrides: Overrides = (),
+    *,
+    baseline: Overrides | None = None,
+    candidate: Overrides | None = None,
+    threshold: float | str = "5%",
+    metrics: Amounts = (),
+    floors: Amounts = (),
+    ceilings: Amounts = (),
+    budget: float = Limits.budget,
+    hang_after: float = Limits.hang_after,
+    alternate: bool = False,
+    multirun: bool = False,
+    config_dir: PathLike | None = None,
+    verbose: bool = False,
+) -> Verdict:
+    """`bench gate`: measure a candidate against a baseline, in turns. `overrides` apply to both.
+
+    A refused config raises ConfigError. A regression, and a side that fails, are verdicts: check `Verdict.ok`.
+    It prints nothing unless `verbose`, and may be called from any thread.
+    """
+    if baseline is None and candidate is None:
+        raise ConfigError("Say how the sides differ, with baseline={KEY: VALUE}, candidate={KEY: VALUE} or both.")
+    sides = {
+        side: gating.split(side, given) if isinstance(given, str) else _lines(given or ())
+        for side, given in zip(verdict.SIDES, (baseline, candidate), strict=True)
+    }
+    with _without_secrets():
+        criteria, limits = _criteria(threshold, metrics, floors, ceilings), Limits(budget, hang_after, alternate)
+        with _COMPOSING:
+            shared = _grid(config, overrides, config_dir, multirun)
+            study, notes = gating.prepared(shared, sides, criteria, limits), shared.notes
+        report = gating.measure(study, notes, PlainProgress(sys.stderr) if verbose else Observer())
+    if verbose:
+        document.show(report, sys.stdout)
+    if study.verdict.interrupted:
+        raise KeyboardInterrupt(f"What the gate had found is in {study.folder}.")
+    return Verdict(study.verdict, "Pairs")
+
+
+def compare(
+    baseline: PathLike,
+    candidate: PathLike,
+    *,
+    threshold: float | str = "5%",
+    metrics: Amounts = (),
+    floors: Amounts = (),
+    ceilings: Amounts = (),
+    ignore: Sequence[str] = (),
+) -> Verdict:
+    """`bench compare`: judge the results stored in one output folder or file against those in another."""
+    old, new = Path(baseline).expanduser(), Path(candidate).expanduser()
+    with _without_secrets():
+        criteria = _criteria(threshold, metrics, floors, ceilings)
+        return Verdict(comparing.compare(old, new, criteria, _lines(ignore)), "Trials")
 
 
 def _files(places: Sequence[PathLike]) -> list[Path]:

@@ -1,22 +1,19 @@
 """`bench gate`: measure two variants against each other now, and give a verdict."""
 
 import argparse
-import math
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import TYPE_CHECKING
 
 from steadybench.analysis.verdicts.criteria import Criteria
-from steadybench.analysis.verdicts.verdict import CANDIDATE, SIDES, Verdict
+from steadybench.analysis.verdicts.verdict import SIDES, Verdict
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser, composer_for
-from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
-from steadybench.studies.bench.bench import Bench
+from steadybench.studies.bench.bench import Observer
 from steadybench.studies.gate.gate import Gate, Limits
 from steadybench.studies.gate.sides import Matchup, check, implied_method
 from steadybench.studies.points import Point
@@ -38,13 +35,6 @@ examples:
   bench gate -cn mine scenario.drift=true --candidate 'quantization=bnb_nf4' --floor quality.agreement=90%"""
 
 
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text} is not a number of seconds above 0")
-
-
 def _options(arguments: list[str]) -> argparse.Namespace:
     usage = "bench gate [-m] [--config-name NAME] [KEY=VALUE ...] --baseline 'OVERRIDES' --candidate 'OVERRIDES'"
     parser = Parser("bench gate", _DESCRIPTION, judging.EXIT_CODES, usage)
@@ -52,20 +42,26 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     for side in SIDES:
         parser.add_argument(f"--{side}", action="append", metavar="'OVERRIDES'", help=f"for the {side} alone")
     judging.add_arguments(parser)
-    parser.add_argument("--budget", type=_seconds, default=300, metavar="SECONDS", help="for each point (300)")
+    parser.add_argument("--budget", type=float, default=Limits.budget, metavar="SECONDS", help="for each point (300)")
     parser.add_argument(
-        "--hang-after", type=_seconds, default=60, metavar="SECONDS", help="a side that is stuck this long fails (60)"
+        "--hang-after",
+        type=float,
+        default=Limits.hang_after,
+        metavar="SECONDS",
+        help="a side that is stuck this long fails (60)",
     )
     parser.add_argument("--alternate", action="store_true", help="never have both sides in memory at once")
     options = parser.parse_intermixed_args(arguments)
     if options.baseline is None and options.candidate is None:
         parser.error("Say how the sides differ, with --baseline 'KEY=VALUE ...', --candidate 'KEY=VALUE ...' or both")
-    for side in SIDES:
-        try:
-            setattr(options, side, [line for text in getattr(options, side) or () for line in shlex.split(text)])
-        except ValueError as error:
-            parser.error(f"--{side} cannot be split into overrides: {error}")
     return options
+
+
+def split(side: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ConfigError(f"--{side} cannot be split into overrides: {error}. Check its quotes.") from None
 
 
 def _side(shared: "Grid", lines: list[str], method: str | None) -> Iterator[Point]:
@@ -79,13 +75,13 @@ def _side(shared: "Grid", lines: list[str], method: str | None) -> Iterator[Poin
         yield point
 
 
-def _matchups(shared: "Grid", options: argparse.Namespace, criteria: Criteria) -> list[Matchup]:
+def _matchups(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: Criteria) -> list[Matchup]:
     """Every point of the shared sweep. A side may sweep too, and then each of its points meets the other side."""
     everywhere = set.intersection(*(set(shared.lines(position)) for position in range(len(shared))))
     found: dict[tuple[str, ...], Matchup] = {}
     for lines in map(shared.lines, range(len(shared))):
         swept = [redact.scrub_override(line) for line in lines if line not in everywhere]
-        sides = (_side(shared, [*lines, *getattr(options, side)], implied_method(criteria)) for side in SIDES)
+        sides = (_side(shared, [*lines, *own_lines[side]], implied_method(criteria)) for side in SIDES)
         for points in product(*sides):
             own = [f"{side}: {point.label}" for side, point in zip(SIDES, points, strict=True) if point.label]
             experiments = [point.experiment for point in points]
@@ -95,42 +91,45 @@ def _matchups(shared: "Grid", options: argparse.Namespace, criteria: Criteria) -
     return list(found.values())
 
 
-def _report(options: argparse.Namespace, gate: Gate, experiment: Experiment) -> None:
-    report = describe(gate.verdict, "Pairs")
-    judging.write(gate.folder / "verdict.json", store.encode(gate.verdict.to_dict()))
-    judging.write_files(options, gate.verdict.to_dict(), report)
-    report.append(document.Line(f"Raw data: {gate.folder}", "dim"))
-    if experiment.log_report:
-        store.log_report(experiment.folder, "bench gate", document.plain(report))
-    if experiment.print_report or gate.verdict.exit_code:
-        document.show(report, sys.stdout if experiment.print_report else sys.stderr)
-
-
-def main(arguments: list[str]) -> int:
-    options = _options(arguments)
-    criteria = judging.criteria_of(options)
-    criteria.require_known()
-
+def prepared(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: Criteria, limits: Limits) -> Gate:
+    """`own_lines` are each side's overrides. Raises ConfigError."""
     from steadybench.compose.cluster import launcher_kind
-    from steadybench.compose.grid import Grid
 
-    shared = Grid(composer_for(options), options.overrides, options.multirun)
+    criteria.require_known()
     if launcher_kind(shared) is not None:
         raise ConfigError(
             "A gate runs both sides on this machine. Remove hydra/launcher, and submit the gate as a job."
         )
-    matchups = _matchups(shared, options, criteria)
+    matchups = _matchups(shared, own_lines, criteria)
     check(matchups, criteria)
+    baseline, candidate = (shlex.join(map(redact.scrub_override, own_lines[side])) for side in SIDES)
+    return Gate(matchups, criteria, limits, Verdict(baseline, candidate))
+
+
+def measure(gate: Gate, notes: Sequence[str], observer: Observer) -> document.Document:
+    """The report, which has been logged."""
+    for note in notes:
+        observer.tell(note)
+    gate.run(observer)
+    report = [*describe(gate.verdict, "Pairs"), document.Line(f"Raw data: {gate.folder}", "dim")]
+    if gate.first.log_report:
+        store.log_report(gate.first.folder, "bench gate", document.plain(report))
+    return report
+
+
+def main(arguments: list[str]) -> int:
+    options = _options(arguments)
+    criteria, limits = judging.criteria_of(options), Limits(options.budget, options.hang_after, options.alternate)
+
+    from steadybench.compose.grid import Grid
+
+    shared = Grid(composer_for(options), options.overrides, options.multirun)
+    own_lines = {side: [line for text in vars(options)[side] or () for line in split(side, text)] for side in SIDES}
+    gate = prepared(shared, own_lines, criteria, limits)
     judging.check_files(options)
-    baseline, candidate = (shlex.join(map(redact.scrub_override, getattr(options, side))) for side in SIDES)
-    verdict = Verdict(baseline, candidate)
-    gate = Gate(matchups, criteria, Limits(options.budget, options.hang_after, options.alternate), verdict)
-    try:
-        with progress_on(sys.stderr) as observer, Bench(observer) as bench:
-            for note in shared.notes:
-                observer.tell(note)
-            gate.run(bench)
-    except KeyboardInterrupt:
-        verdict.interrupted = True
-    _report(options, gate, matchups[0].sides[CANDIDATE])
-    return verdict.exit_code
+    with progress_on(sys.stderr) as observer:
+        report = measure(gate, shared.notes, observer)
+    judging.write_files(options, gate.verdict.to_dict(), report[:-1])  # the folder means nothing in a pull request
+    if gate.first.print_report or gate.verdict.exit_code:
+        document.show(report, sys.stdout if gate.first.print_report else sys.stderr)
+    return gate.verdict.exit_code

@@ -1,5 +1,6 @@
 """A gate: for each point, pairs are added until the verdict is clear or the budget ends."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +17,12 @@ from steadybench.analysis.verdicts.evidence import Evidence
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Failure, Verdict
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
+from steadybench.core.errors import ConfigError
 from steadybench.core.files import write_atomically
 from steadybench.core.metrics import definition
 from steadybench.core.result import Notice, Rank, Result
 from steadybench.measure.session import Progress
-from steadybench.studies.bench.bench import Bench
+from steadybench.studies.bench.bench import Bench, Observer
 from steadybench.studies.bench.match import Match
 from steadybench.studies.bench.player import Entrant, EntrantFailure
 from steadybench.studies.gate.sides import Matchup, notices
@@ -28,9 +30,21 @@ from steadybench.studies.gate.sides import Matchup, notices
 
 @dataclass
 class Limits:
-    budget: float  # seconds a point
-    hang_after: float
+    budget: float = 300  # seconds a point
+    hang_after: float = 60
     alternate: bool = False
+
+    def __post_init__(self) -> None:
+        for flag, seconds in (("--budget", self.budget), ("--hang-after", self.hang_after)):
+            if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+                raise ConfigError(f"{flag} {seconds} is not valid. Give a number of seconds above 0.")
+
+
+def _write(path: Path, data: object) -> None:
+    encoded = store.encode(data)
+    with store.writing(path, rescue=encoded):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, encoded)
 
 
 def _with_other_side(failure: EntrantFailure, entrants: list[Entrant], bench: Bench) -> Iterator[EntrantFailure]:
@@ -53,13 +67,23 @@ class Gate:
         self._matchups, self._criteria, self._limits, self.verdict = matchups, criteria, limits, verdict
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}"
         self.folder = self._folder_of(matchups[0])
-        for folder in dict.fromkeys(matchup.sides[CANDIDATE].folder for matchup in matchups):
-            store.check_writable(folder)
+        self.first = matchups[0].sides[CANDIDATE]  # it says where the gate's own output goes
 
     def _folder_of(self, matchup: Matchup) -> Path:
         return matchup.sides[CANDIDATE].folder / "gates" / self._name
 
-    def run(self, bench: Bench) -> None:
+    def run(self, observer: Observer) -> None:
+        """Stores the verdict, which tells of an interrupt in place of the exception."""
+        for folder in dict.fromkeys(matchup.sides[CANDIDATE].folder for matchup in self._matchups):
+            store.check_writable(folder)
+        try:
+            with Bench(observer) as bench:
+                self._points(bench)
+        except KeyboardInterrupt:
+            self.verdict.interrupted = True
+        _write(self.folder / "verdict.json", self.verdict.to_dict())
+
+    def _points(self, bench: Bench) -> None:
         for number, matchup in enumerate(self._matchups, 1):
             if len(self._matchups) > 1:
                 bench.observer.tell(f"[{number}/{len(self._matchups)}] {matchup.label}")
@@ -111,9 +135,7 @@ class Gate:
                 self._fail(matchup, entrant, trial["status"], trial["error"])
                 continue
             results[side] = assemble(entrant.experiment, [], [trial])
-            path, data = folder / f"{side}.json", store.encode(results[side].to_dict())
-            with store.writing(path, rescue=data):
-                write_atomically(path, data)
+            _write(folder / f"{side}.json", results[side].to_dict())
         if len(results) < len(entrants):
             return None
         self._pass_on_warnings(matchup, {side: result.trials[0]["ranks"] for side, result in results.items()})
