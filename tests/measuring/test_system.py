@@ -34,6 +34,23 @@ def test_v1_limits_inside_a_container(groups):
     assert (cgroup.cpu_quota(), cgroup.memory_limit()) == (1.5, None)
 
 
+def test_a_quota_further_out_throttles_too(groups):
+    groups("0::/pod/box\n", {"pod/box/cpu.stat": "throttled_usec 0", "pod/cpu.stat": "throttled_usec 2000000"})
+    assert cgroup.throttled_seconds() == 2
+
+
+def test_free_memory_is_that_of_the_fullest_group(groups):
+    box = {"pod/box/memory.max": "800", "pod/box/memory.stat": "anon 100\nfile 600"}
+    groups("0::/pod/box\n", box | {"pod/memory.max": "1000", "pod/memory.stat": "anon 700\nshmem 200\nfile 800"})
+    assert (cgroup.memory_limit(), cgroup.free_memory()) == (800, 100)
+
+
+def test_a_v1_limit_above_the_container_binds(groups):
+    stat = "hierarchical_memory_limit 1000\ntotal_rss 300\nshmem 50\ntotal_shmem 100"
+    groups("1:memory:/docker/x\n", {"memory/memory.limit_in_bytes": str(2**63 - 4096), "memory/memory.stat": stat})
+    assert (cgroup.memory_limit(), cgroup.free_memory()) == (1000, 600)
+
+
 def test_affinity_limits_the_available_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
     assert cpu.describe()["available_cores"] <= 1

@@ -51,7 +51,7 @@ def devices_of(experiment: Experiment) -> list[str]:
 def _cores(config: ProcessConfig) -> tuple[int, ...]:
     if not config.cpu_affinity:
         return ()
-    if not hasattr(os, "sched_setaffinity"):
+    if sys.platform != "linux":
         raise PointFailure("launcher.cpu_affinity works only on Linux. Remove the key.", "unsupported")
     allowed = cpu.allowed_cores()
     if outside := [core for core in config.cpu_affinity if core not in allowed]:
@@ -116,6 +116,8 @@ class Interpreter:
     def of(cls, experiment: Experiment) -> Self:
         config = experiment.launcher
         assert isinstance(config, ProcessConfig)
+        if config.start_method == "forkserver" and sys.platform != "linux":
+            raise PointFailure("launcher.start_method=forkserver works only on Linux. Remove the key.", "unsupported")
         env = worker_environment(experiment)
         command = (*_numactl(config, env), config.python or sys.executable)
         return cls(command, tuple(sorted(env.items())), os.getcwd(), _cores(config))

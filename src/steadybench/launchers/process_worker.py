@@ -19,6 +19,7 @@ from steadybench.launchers.channel import Channel, alarmed
 from steadybench.launchers.forkserver import ForkServer
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.launchers.isolation import Isolation
+from steadybench.launchers.keeper import STOPPED_FOR_MEMORY
 from steadybench.launchers.log import Log
 from steadybench.measure.session import Progress
 from steadybench.system import cgroup
@@ -139,9 +140,9 @@ class ProcessWorker(Worker):
 
     def _death(self) -> PointFailure:
         code, step = self._exit_code, f"(last step: {self._phase})"
-        if code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
+        if code == STOPPED_FOR_MEMORY or (code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills):
             return PointFailure(
-                f"The kernel killed the worker because memory ran out {step}. "
+                f"The kernel killed the worker, or was about to, because memory ran out {step}. "
                 "Use a smaller batch, length or dtype, or quantize.",
                 "out_of_memory",
             )

@@ -7,6 +7,7 @@ ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 VMSTAT = Path("/proc/vmstat")
 MEMINFO = Path("/proc/meminfo")
+_HELD_V1, _HELD_V2 = ("total_rss", "total_shmem"), ("anon", "shmem", "pagetables", "slab_unreclaimable")
 
 
 def read(path: Path | str) -> str:
@@ -43,31 +44,37 @@ def cpu_quota() -> float | None:
     return min(quotas, default=None)
 
 
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each group's limit, and what its members hold that the kernel cannot take back."""
+    for folder in _folders("memory"):
+        stat = counters(read(folder / "memory.stat"))
+        limit = (read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")).strip()
+        # v1 knows of limits above a container's own root too, and writes "no limit" as a number near 2**63.
+        if limit.isdigit() and (tightest := stat.get("hierarchical_memory_limit", int(limit))) < 2**60:
+            yield tightest, sum(stat.get(name, 0) for name in (_HELD_V2 if "anon" in stat else _HELD_V1))
+
+
 def memory_limit() -> int | None:
-    names = ("memory.max", "memory.limit_in_bytes")
-    texts = (read(folder / name).strip() for folder in _folders("memory") for name in names)
-    # v1 writes "no limit" as a number near 2**63.
-    return min((int(text) for text in texts if text.isdigit() and int(text) < 2**60), default=None)
+    return min((limit for limit, _ in _memory_limits()), default=None)
 
 
 def free_memory() -> int | None:
     """What could still be allocated, on the machine and within every group's limit."""
-    room = [1024 * kibibytes] if (kibibytes := counters(read(MEMINFO)).get("MemAvailable")) else []
-    if limit := memory_limit():
-        stats = (counters(read(folder / "memory.stat")) for folder in _folders("memory"))
-        room.append(limit - next((stat.get("anon", stat.get("total_rss", 0)) for stat in stats if stat), 0))
-    return min(room, default=None)
+    machine = [1024 * kibibytes] if (kibibytes := counters(read(MEMINFO)).get("MemAvailable")) else []
+    return min([*machine, *(limit - held for limit, held in _memory_limits())], default=None)
+
+
+def dies_as_a_group() -> bool:
+    """Whether the kernel, when memory runs out, kills every process here and not just one. Kubernetes asks for that."""
+    return any(read(folder / "memory.oom.group").strip() == "1" for folder in _folders("memory"))
 
 
 def throttled_seconds() -> float | None:
-    """How long a CPU quota has held this group back so far."""
-    for folder in _folders("cpu"):
-        stat = counters(read(folder / "cpu.stat"))
-        if "throttled_usec" in stat:
-            return stat["throttled_usec"] / 1e6
-        if "throttled_time" in stat:
-            return stat["throttled_time"] / 1e9
-    return None
+    """How long CPU quotas have held this process back so far. Each group counts only for its own quota."""
+    stats = [counters(read(folder / "cpu.stat")) for folder in _folders("cpu")]
+    ticks = {"throttled_usec": 1e6, "throttled_time": 1e9}  # in a second
+    times = [stat[name] / ticks[name] for stat in stats for name in ticks if name in stat]
+    return sum(times) if times else None
 
 
 def oom_kills() -> int:

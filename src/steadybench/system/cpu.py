@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 import time
 from typing import Any
 
@@ -11,7 +12,7 @@ from steadybench.system import cgroup
 
 
 def allowed_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
