@@ -5,7 +5,6 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from transformers import masking_utils
 from steadybench.config.onnx import NEWEST_OPSET, OnnxRuntimeConfig
 from steadybench.config.schema import locate
 from steadybench.config.shapes import InputShapes
+from steadybench.core import swap
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.onnxruntime import artifacts, graph, sessions
 from steadybench.hf.models import census
@@ -75,7 +75,7 @@ def _dynamic_axes(first: dict[str, Any], second: dict[str, Any]) -> dict[str, di
 def _write(module: _Positional, sample: Inputs, axes: dict[str, dict[int, str]], path: Path, opset: int) -> None:
     try:
         # Given no mask, a decoder looks for several sequences packed into a row, with an operator that ONNX lacks.
-        unpacked = mock.patch.object(masking_utils, "find_packed_sequence_indices", return_value=None, create=True)
+        unpacked = swap.items(vars(masking_utils), {"find_packed_sequence_indices": lambda positions: None})
         with warnings.catch_warnings(), unpacked:
             warnings.simplefilter("ignore")  # the tracer warns at every `if`; the check tells whether one mattered
             # The newer exporter starts at opset 18. Past 2 GB this one puts the weights into files beside the graph.

@@ -62,11 +62,8 @@ class Compile(Step):
                 nn.Module.compile(module, **self._arguments)
         if self.engine.workload.method == "generate":
             self._take_over_generate(self.engine.stepping)
-        # Blocks share their code, and so its limit, yet each can need graphs of its own for its place in the cache.
-        settings: Any = torch._dynamo.config
-        limit = self.config.torch_compile_config.get("recompile_limit") or settings.recompile_limit * len(modules)
-        overall = max(limit, settings.accumulated_recompile_limit)
-        self.session.cleanup.enter_context(settings.patch(recompile_limit=limit, accumulated_recompile_limit=overall))
+        limit = dynamo.recompile_limit(self.config.torch_compile_config.get("recompile_limit"), len(modules))
+        self.session.cleanup.enter_context(limit)
         return model
 
     def _take_over_generate(self, base: Any) -> None:

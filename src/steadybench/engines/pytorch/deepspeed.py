@@ -6,10 +6,10 @@ import os
 import sys
 from contextlib import suppress
 from typing import Any
-from unittest import mock
 
 import torch
 
+from steadybench.core import swap
 from steadybench.core.errors import Unsupported, missing_package, suggest
 from steadybench.engines.pytorch.deepspeed_ranks import join
 from steadybench.engines.pytorch.parallel import Splitting
@@ -41,7 +41,7 @@ class DeepSpeed(Splitting):
             "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"] if self.session.distributed else "1",
             "PATH": _path_with_ninja(),
         }
-        self.session.cleanup.enter_context(mock.patch.dict(os.environ, variables))
+        self.session.cleanup.enter_context(swap.items(os.environ, variables))
         self.session.report(Progress("importing DeepSpeed"))
         self._library = importlib.import_module("deepspeed")
         self._arguments = self._read_arguments()

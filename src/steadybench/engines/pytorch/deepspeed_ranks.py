@@ -9,11 +9,11 @@ import os
 import shutil
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from steadybench.core import swap
 from steadybench.core.errors import PointFailure
 from steadybench.measure.session import Progress, Session
 from steadybench.system import shared_memory
@@ -43,7 +43,7 @@ def join(session: Session, library: Any, device: torch.device) -> None:
                 "talked over gloo, which is slower. Make that folder larger (in Docker, with --shm-size).",
             )
     # It names its files after MASTER_ADDR, and never removes them.
-    with mock.patch.dict(os.environ, MASTER_ADDR=shared_memory.mark(pids)):
+    with swap.items(os.environ, {"MASTER_ADDR": shared_memory.mark(pids)}):
         library.init_distributed("gloo")
     dist.barrier()  # every rank has mapped them, so they need no name any longer
     shared_memory.sweep(os.getpid())

@@ -1,16 +1,16 @@
-"""What torch's compiler has done in this process."""
+"""The private parts of torch's compiler that we touch. `tests/pytorch/test_compile.py` fails when one moves."""
 
+import operator
 import re
 from collections import Counter
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import utils
+from torch._dynamo import config, utils
 
 
-@dataclass(frozen=True)
-class Tally:
+class Tally(NamedTuple):
     """The compiler's counters run for the whole process, so only the difference of two readings says anything."""
 
     graphs: int
@@ -33,14 +33,16 @@ class Tally:
         )
 
     def since(self) -> "Tally":
-        now = self.read()
-        return Tally(
-            now.graphs - self.graphs,
-            now.seconds - self.seconds,
-            now.cache_hits - self.cache_hits,
-            now.limit_hits - self.limit_hits,
-            now.breaks - self.breaks,
-        )
+        return Tally(*map(operator.sub, self.read(), self))
+
+
+def recompile_limit(asked: int | None, modules: int) -> AbstractContextManager[Any]:
+    """Blocks share their code, and so its limit, yet each can need graphs of its own for its place in the cache."""
+    settings: Any = config
+    limit = asked or settings.recompile_limit * modules
+    overall = max(limit, settings.accumulated_recompile_limit)
+    patch: AbstractContextManager[Any] = settings.patch(recompile_limit=limit, accumulated_recompile_limit=overall)
+    return patch
 
 
 def restore_at_exit(cleanup: ExitStack) -> None:

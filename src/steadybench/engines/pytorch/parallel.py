@@ -3,11 +3,11 @@
 import dataclasses
 import importlib
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from steadybench.core import swap
 from steadybench.core.errors import Unsupported
 from steadybench.engines.pytorch.outline import outline
 from steadybench.engines.pytorch.step import Step
@@ -63,8 +63,8 @@ class TensorParallel(Splitting):
             importlib.import_module(module)
         if self.engine.device.type == "cpu" and torch._C._get_accelerator().type != "cpu":
             # transformers builds its mesh on the accelerator that torch was compiled for, present or not.
-            patch = mock.patch.object(torch._C, "_get_accelerator", return_value=self.engine.device)
-            self.session.cleanup.enter_context(patch)
+            cpu = swap.items(vars(torch._C), {"_get_accelerator": lambda *_: self.engine.device})
+            self.session.cleanup.enter_context(cpu)
         del loader["device_map"]
         settings = importlib.import_module("transformers.distributed").DistributedConfig
         if "tp_plan" in {field.name for field in dataclasses.fields(settings)}:
