@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import encoders
+import transformers
+from support import encoders, models
 from support.commands import warning
 from support.started import FORWARD, SHORT, effective, said
 
@@ -66,6 +67,44 @@ def test_cuda_graphs_with_a_static_cache(bench_gpu, llama):
     result = run.ok
     assert result["effective"]["compiled_graphs"] > 0 and not warning(result, "recompiled")
     assert "skipping cudagraphs" not in next(run.folder.rglob("worker.log")).read_text()
+    assert result["effective"]["skipped_cuda_graphs"] == 0 and not warning(result, "cuda_graphs_skipped")
+
+
+def test_skipped_cuda_graphs_are_a_warning(on_gpu, llama, monkeypatch):
+    def counting(self, hidden):
+        self.calls.add_(1)  # a change to a tensor on the host, which no CUDA graph can replay
+        return hidden
+
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    monkeypatch.setattr(mlp, "calls", torch.zeros(4), raising=False)
+    monkeypatch.setattr(mlp, "forward", counting)
+    options = "backend.torch_compile_config.options={triton.cudagraphs:true,graph_partition:false}"
+    scenario = on_gpu(llama, FORWARD, "backend.torch_compile=true", options)
+    assert effective(scenario)["skipped_cuda_graphs"] > 0 and said(scenario, "cuda_graphs_skipped")
+
+
+def test_a_compiled_model_with_a_static_cache_is_not_waited_for_at_each_token(on_gpu, llama, monkeypatch):
+    scenario = on_gpu(llama, *SHORT, "backend.torch_compile=true", "backend.cache_implementation=static")
+    expected = scenario.call()
+    monkeypatch.setattr(transformers.generation.utils.StopCheck, "__call__", None)  # the check that waits
+    assert scenario.call().equal(expected)
+
+
+def test_a_checkpoints_hybrid_cache_is_a_dynamic_one(on_gpu, tmp_path):
+    folder = models.save_llama(tmp_path)
+    transformers.GenerationConfig(cache_implementation="hybrid").save_pretrained(folder)
+    scenario = on_gpu(folder, *SHORT, "backend.torch_compile=true")
+    assert effective(scenario)["cache"] == "dynamic" and not said(scenario, "not_applicable")
+
+
+@pytest.mark.parametrize("method", ["forward", "generate"])
+def test_deepspeeds_cuda_graph_applies_to_forward_alone(bench_gpu, llama, bert, method):
+    pytest.importorskip("deepspeed")
+    options = ("backend.deepspeed_inference=true", "backend.deepspeed_inference_config.enable_cuda_graph=true")
+    result = bench_gpu(bert if method == "forward" else llama, *options).ok
+    assert (
+        result["effective"]["deepspeed_cuda_graph"] == (method == "forward") != bool(warning(result, "not_applicable"))
+    )
 
 
 def test_a_static_cache_compiles_by_itself_unless_told_not_to(bench_gpu, llama):

@@ -10,6 +10,7 @@ from support.commands import QUICK, warning
 from support.nodes import side_by_side, two_nodes
 
 from steadybench.core.errors import PointFailure, Unsupported
+from steadybench.engines.pytorch.deepspeed import DeepSpeed
 from steadybench.system import shared_memory
 
 JOBS = "support.rank_jobs"
@@ -126,6 +127,19 @@ def test_deepspeed_runs_one_rank_with_its_arguments(bench, llama):
 def test_deepspeed_refuses_arguments_that_cannot_work(live, llama, argument, words):
     with pytest.raises(Unsupported, match=words):
         live(f"backend.model={llama}", DEEPSPEED, f"backend.deepspeed_inference_config.{argument}")
+
+
+@deepspeed_test
+@pytest.mark.parametrize("method", ["forward", "generate"])
+def test_deepspeeds_cuda_graph_applies_to_forward_alone(live, llama, monkeypatch, method):
+    engine = live(f"backend.model={llama}", DEEPSPEED, f"scenario.method={method}").engine
+    assert engine.effective()["deepspeed_cuda_graph"] is False
+    monkeypatch.setattr(engine, "device", torch.device("cuda"))
+    monkeypatch.setattr(engine.config, "deepspeed_inference_config", {"enable_cuda_graph": True})
+    step = DeepSpeed(engine)
+    step.prepare({})
+    noted = any("enable_cuda_graph does not apply" in notice["message"] for notice in engine.session.warnings)
+    assert noted == (method == "generate") != step._arguments.get("enable_cuda_graph", False)
 
 
 @deepspeed_test

@@ -5,6 +5,10 @@ from support import models
 from support.commands import QUICK, warning
 from support.started import FORWARD, effective, said
 from torch._dynamo.utils import counters
+from torch._inductor import cudagraph_utils
+
+from steadybench.engines.pytorch import dynamo
+from steadybench.engines.pytorch.compile import Compile
 
 COMPILE = ("backend.torch_compile=true", "backend.torch_compile_config.backend=eager")
 
@@ -76,6 +80,39 @@ def test_with_a_static_cache_only_the_later_tokens_are_compiled(start, small):
         scenario.call()
     assert sum("Torch-Compiled Region" in event.name for event in profile.events()) == 3 - 1
     assert "first token" in said(scenario, "not_applicable")
+
+
+def test_a_checkpoints_hybrid_cache_is_a_dynamic_one(start, tmp_path):
+    folder = models.save_llama(tmp_path, num_hidden_layers=1)
+    transformers.GenerationConfig(cache_implementation="hybrid").save_pretrained(folder)
+    scenario = start(folder, *COMPILE, "scenario.new_tokens=1")
+    found = effective(scenario)
+    assert (found["cache"], found["compiled_graphs"]) == ("dynamic", 1) and not said(scenario, "not_applicable")
+
+
+def test_generate_knows_that_the_model_is_compiled_and_does_not_compile_it_again(start, small, monkeypatch):
+    """On a GPU it then checks for the end a step late, and does not wait after each token."""
+    told = []
+    check = transformers.generation.utils.DeferredStopCheck
+    scenario = start(small, *COMPILE, "backend.cache_implementation=static")
+    monkeypatch.setattr(check, "is_supported", lambda *args, is_compiled, **kwargs: told.append(is_compiled))
+    monkeypatch.setattr(torch, "compile", None)
+    as_on_a_gpu = transformers.CompileConfig()
+    as_on_a_gpu._compile_all_devices = True
+    before = dynamo.Tally.read()
+    scenario.call(compile_config=as_on_a_gpu)
+    assert told == [True] and not before.since().graphs
+
+
+def test_skipped_cuda_graphs_are_a_warning_on_a_gpu(start, small, monkeypatch):
+    scenario = start(small, FORWARD, *COMPILE)
+    step = Compile(scenario.engine)
+    step.prepare({})
+    cudagraph_utils.log_cudagraph_skip_and_bump_counter("skipping cudagraphs due to mutated inputs")
+    assert "skipped_cuda_graphs" not in step.effective(None) and not said(scenario, "cuda_graphs_skipped")
+    monkeypatch.setattr(scenario.engine, "device", torch.device("cuda"))
+    assert step.effective(None)["skipped_cuda_graphs"] == 1
+    assert "without CUDA graphs" in said(scenario, "cuda_graphs_skipped")
 
 
 def test_compiling_while_timed_is_a_warning(start, small):

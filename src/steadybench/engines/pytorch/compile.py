@@ -12,6 +12,9 @@ from steadybench.engines.pytorch import dynamo
 from steadybench.engines.pytorch.parts import called_by_generate
 from steadybench.engines.pytorch.step import Step
 
+# Older checkpoints ask for `hybrid`, which generate takes for its default.
+GROWING_CACHES = (None, "dynamic", "hybrid", "offloaded", "quantized")
+
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists of like layers."""
@@ -67,10 +70,11 @@ class Compile(Step):
         return model
 
     def _take_over_generate(self, base: Any) -> None:
-        # With a static cache transformers would compile the model again, with settings of its own.
-        base.generation_config.disable_compile = True
+        # With a static cache transformers would compile the model again, with settings of its own. `disable_compile`
+        # would stop that too, but make it wait for the GPU after every token, as it does for an uncompiled model.
+        base.get_compiled_call = lambda settings: base
         cache = self.engine.workload.kwargs.get("cache_implementation", base.generation_config.cache_implementation)
-        if cache not in (None, "dynamic", "offloaded", "quantized"):
+        if cache not in GROWING_CACHES:
             # The prompt's pass allocates a static cache. Compiled, it cannot pin the addresses that CUDA graphs need.
             base._prefill = torch.compiler.set_stance("force_eager")(base._prefill)
             self.session.note("backend.torch_compile for the first token", "its pass must set up the static cache")
@@ -108,7 +112,8 @@ class Compile(Step):
             self.session.warn(code, message)
         if not (tally.graphs or self.config.torch_compile):
             return {"compiled_graphs": 0}
-        return {
+        on_cuda = {"skipped_cuda_graphs": tally.skipped_cuda_graphs} if self.engine.device.type == "cuda" else {}
+        return on_cuda | {
             "compiled_graphs": tally.graphs,
             "graph_breaks": tally.breaks.total(),
             "compile_cache_hits": tally.cache_hits,
@@ -139,6 +144,13 @@ class Compile(Step):
                 "graph_breaks",
                 f"Graph breaks: {tally.breaks.total()}, most often for: {reason}. The code at a break runs uncompiled; "
                 "launcher.env.TORCH_LOGS=graph_breaks lists them in the worker's log.",
+            )
+        if tally.skipped_cuda_graphs and self.engine.device.type == "cuda":
+            yield (
+                "cuda_graphs_skipped",
+                f"Inductor ran {tally.skipped_cuda_graphs} of {tally.graphs} compiled graphs without CUDA graphs. The "
+                'worker\'s log gives the cause after "skipping cudagraphs". For generate, try '
+                "backend.cache_implementation=static.",
             )
         if tally.cache_hits:
             yield (

@@ -83,6 +83,11 @@ class DeepSpeed(Splitting):
         for key in _GPU_ONLY:
             if getattr(parsed, key) and self.engine.device.type != "cuda":
                 raise Unsupported(f"{_ARGUMENTS}.{key} needs a CUDA GPU. Remove it.")
+        if parsed.enable_cuda_graph and self.engine.workload.method == "generate":
+            self.session.note(f"{_ARGUMENTS}.enable_cuda_graph", "DeepSpeed's generate goes past its graph")
+            del arguments["enable_cuda_graph"]
+        elif parsed.enable_cuda_graph and self.world_size > 1:
+            raise Unsupported(f"{_ARGUMENTS}.enable_cuda_graph cannot hold a split model. Remove it, or use one rank.")
         if self.engine.workload.kwargs.get("num_beams", 1) > 1:
             raise Unsupported("DeepSpeed cannot search with beams. Remove scenario.generate_kwargs.num_beams.")
         arguments.pop("mp_size", None)
@@ -115,16 +120,17 @@ class DeepSpeed(Splitting):
         return self._library.init_inference(model, arguments)
 
     def effective(self, model: Any) -> dict[str, Any]:
-        if not any(type(module).__module__ == "deepspeed.inference.engine" for module in model.modules()):
+        if type(model).__module__ != "deepspeed.inference.engine":
             return {"deepspeed": False}
         kernels = sum(type(module).__module__.startswith("deepspeed.model_impl") for module in model.modules())
-        if not kernels and (self.world_size == 1 or self._arguments.get("replace_with_kernel_inject")):
+        graph = model.cuda_graph_created
+        if not (kernels or graph) and (self.world_size == 1 or self._arguments.get("replace_with_kernel_inject")):
             self.session.warn(
                 "deepspeed_idle",
                 "DeepSpeed put none of its own kernels in the model, so its layers are PyTorch's. It gains from "
                 f"launcher=torchrun, or on a GPU from {_ARGUMENTS}.replace_with_kernel_inject=true.",
             )
-        found = {"deepspeed": True, "deepspeed_kernel_modules": kernels}
+        found = {"deepspeed": True, "deepspeed_kernel_modules": kernels, "deepspeed_cuda_graph": graph}
         if kernels:  # these layers keep their weights under other names, so only the engine can tell
             return found | {"parameters": self._parameters, "sharded_modules": kernels * (self.world_size > 1)}
         return found | self.census()

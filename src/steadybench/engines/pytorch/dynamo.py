@@ -17,6 +17,7 @@ class Tally(NamedTuple):
     seconds: float
     cache_hits: int
     limit_hits: int
+    skipped_cuda_graphs: int
     breaks: Counter[str]  # by reason
 
     @classmethod
@@ -29,6 +30,7 @@ class Tally(NamedTuple):
             seconds=utils.cumulative_time_spent_ns.get("entire_frame_compile", 0) / 1e9,
             cache_hits=group("inductor")["fxgraph_cache_hit"],
             limit_hits=sum(n for why, n in group("unimplemented").items() if re.search("recompile.limit", why)),
+            skipped_cuda_graphs=group("inductor")["cudagraph_skips"],
             breaks=group("graph_break"),
         )
 

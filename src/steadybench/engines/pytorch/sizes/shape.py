@@ -13,6 +13,7 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.config.schema import locate
+from steadybench.engines.pytorch.compile import GROWING_CACHES
 from steadybench.engines.pytorch.engine import PyTorchEngine
 from steadybench.engines.pytorch.outline import outline
 from steadybench.engines.pytorch.sizes import kv, trace, weights
@@ -117,7 +118,7 @@ class Shape:
             settings = defaults | self.source.generation_settings | {"num_beams": 1} | scenario.generate_kwargs
         else:
             settings = defaults | scenario.forward_kwargs
-        kind = (spec.cache_implementation or settings.get("cache_implementation") or "") if new_tokens else ""
+        kind = spec.cache_implementation or settings.get("cache_implementation") if new_tokens else None
         if settings["use_cache"] is False:
             return 0
         if kind == "quantized":
@@ -129,7 +130,7 @@ class Shape:
             """Between steps, a growing window holds one token less than it attends to."""
             if layer.cross:
                 return source
-            return min(tokens, layer.window - 1) if layer.window and kind in ("", "dynamic", "offloaded") else tokens
+            return min(tokens, layer.window - 1) if layer.window and kind in GROWING_CACHES else tokens
 
         total = sum(layer.bytes_at(held(layer)) for layer in layers)
         rows = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
