@@ -1,65 +1,151 @@
-"""What a scenario needs of a backend."""
+"""The two things that a scenario works with: what is measured, and the engine that runs it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
-import torch
-
-from steadybench.hf.models.source import Source
-from steadybench.hf.tasks.inputs import Inputs
-from steadybench.hf.tasks.registry import Task
-from steadybench.measure.memory import MemoryPass
+from steadybench.config.evaluation import EvaluationConfig
+from steadybench.config.scenario import InferenceConfig
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Rank
+from steadybench.measure.clocks import Clock
+from steadybench.measure.meters import Absent, Meter, ResidentGrowth
 from steadybench.measure.session import Session
+
+Arrays = dict[str, Any]  # NumPy arrays, by name
+Scoring = Callable[["Engine"], dict[str, Any]]  # gives the `quality` of a rank, from the loaded engine
 
 
 @dataclass
 class Workload:
-    """The call to make, in terms that belong to no backend."""
+    """The call to make, in terms that belong to no engine."""
 
-    method: str
-    inputs: Inputs
-    kwargs: dict[str, Any]
+    method: str = "forward"  # or generate, whose kwargs hold `max_new_tokens`
+    inputs: Arrays = field(default_factory=dict)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    shapes: dict[str, Any] = field(default_factory=lambda: {"batch_size": 1})  # the sizes that were really used
+
+
+class Tokens(NamedTuple):
+    """What one generate call made."""
+
+    sequences: int
+    new_tokens: int  # of one sequence
+    one_by_one: bool = True  # false if a step gave several, as in speculative decoding
+
+
+class Operator(TypedDict):
+    """A row of a profile. Its time leaves out that of the operators which it calls."""
+
+    name: str
+    calls: int
+    seconds: float
+
+
+class Subject(ABC):
+    """What is measured, before any engine has loaded it: a transformers model, or the user's own code."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Its part of a result's environment, which changes when its files do."""
+
+    @abstractmethod
+    def workload(self, config: InferenceConfig) -> Workload: ...
+
+    @abstractmethod
+    def module(self) -> Any:
+        """The plain `torch.nn.Module`, in float32 and in evaluation mode, for an engine that converts it."""
+
+    def resolved(self) -> dict[str, Any]:
+        """The backend keys that it has inferred."""
+        return {}
+
+    def explain(self, error: Exception) -> None:
+        """The first call has failed. Raise Unsupported if a setting is the cause."""
+        return
+
+    def drift(self, workload: Workload, config: InferenceConfig) -> Scoring:
+        raise Unsupported(f"scenario.drift does not apply to model={self.session.experiment.model.name}. Remove it.")
+
+    def exam(self, config: EvaluationConfig) -> tuple[Workload, Scoring]:
+        """The first batch of the labelled data, and what scores all of it."""
+        raise Unsupported("scenario=evaluation scores transformers models alone. Use scenario=inference.")
 
 
 class Engine(ABC):
-    def __init__(self, session: Session, source: Source, task: Task, workload: Workload, device: torch.device):
-        self.session = session
-        self.source = source
-        self.task = task
-        self.workload = workload
-        self.device = device
+    """Loads a subject and makes its calls. docs/engines.md is the guide.
 
-    @abstractmethod
+    A scenario calls `claim`, `prepare`, `load`, then `forward` or `generate`, and `effective` last.
+    """
+
+    def __init__(self, session: Session, subject: Subject, workload: Workload) -> None:
+        self.session = session
+        self.subject = subject
+        self.workload = workload
+        self.config: Any = session.experiment.backend
+
+    @classmethod
+    def claim(cls, session: Session) -> None:
+        """Before the model is read: obey the keys for the device, the threads and the ranks, or refuse them."""
+        config = session.experiment.backend
+        asked = [f"backend.{key}" for key in config.changed("intra_op_num_threads", "inter_op_num_threads")]
+        asked += [f"backend.device={config.device}"] * (config.device not in (None, "cpu"))
+        if asked := asked + ["launcher=torchrun"] * session.distributed:
+            raise Unsupported(f"backend={config.name} cannot obey {asked[0]}. Remove it, or choose another backend.")
+
     def prepare(self) -> None:
-        """Refuse what cannot work, then download and import. None of it counts as load time."""
+        """Refuse what cannot work, then download, import and convert. None of it counts as load time."""
+        return
 
     @abstractmethod
     def load(self) -> None:
         """Make the model ready to call. This is the load time."""
 
-    @abstractmethod
-    def bind(self) -> Callable[..., Any]:
-        """The workload's call with its inputs on the device. Keyword arguments replace the workload's."""
+    def forward(self) -> Callable[[], Any]:
+        """The workload's forward call, with its inputs in place. It alone is timed."""
+        raise self._cannot("make a forward call", "Use scenario.method=generate")
 
-    @abstractmethod
-    def predict(self, inputs: Inputs) -> dict[str, np.ndarray]:
+    def generate(self, mark: Callable[[], None]) -> Callable[[], Any]:
+        """The workload's generate call. It calls `mark` as each token is chosen, and returns rows of new tokens."""
+        raise self._cannot("generate", "Use scenario.method=forward")
+
+    def count(self, output: Any) -> Tokens:
+        """Outside the clock: what the last generate call made."""
+        return Tokens(len(output), len(output[0]))
+
+    def predict(self, inputs: Arrays) -> Arrays:
         """One untimed forward call on other inputs. Its float outputs by name, such as `logits`, in float32."""
+        raise self._cannot("give its outputs for scoring", "Use scenario=inference without scenario.drift")
 
     @abstractmethod
     def effective(self) -> dict[str, Any]:
-        """What the model really is, read from it after the last call."""
+        """What really ran, read from the engine after the last call."""
 
-    @abstractmethod
-    def weight_bytes(self) -> int: ...
+    def weight_bytes(self) -> int | None:
+        return None
 
-    def devices(self) -> list[torch.device]:
-        """Every device that holds a part of the model, the one with the inputs first."""
-        return [self.device]
+    def clock(self) -> Clock:
+        """An engine whose device goes on working after a call has returned needs a clock that waits for it."""
+        return Clock()
+
+    def trial_meters(self) -> list[Meter]:
+        """They start before the load, and stop after the timed calls."""
+        return [Absent("memory.device_peak", f"backend={self.config.name} reports no memory of a device")]
+
+    def call_meters(self) -> list[Meter]:
+        """They are read around single calls, in a pass after the timed ones. So this may make later calls slower."""
+        return [ResidentGrowth(self.session.owns_process)]
+
+    def pids(self) -> list[int]:
+        """Its processes, which are paused while another point takes its turn."""
+        return [os.getpid()]
 
     def calling(self) -> AbstractContextManager[Any]:
         """Held around all calls, outside the timed region."""
@@ -69,17 +155,23 @@ class Engine(ABC):
         """Held around the timed calls alone, to notice what would make their times untrue."""
         return nullcontext()
 
-    def measure_memory(self, probe: MemoryPass, call: Callable[[], Any]) -> None:
-        """Run the memory pass. A backend with an allocator of its own has to let the probe see through it."""
-        probe.run(call)
-
-    def own_profile(self, trace: Path) -> list[dict[str, Any]] | None:
-        """For a backend that PyTorch's profiler cannot see into: profile one call, and leave its trace at `trace`.
-
-        Each operator type gives its `name`, `calls` and `seconds`.
-        """
-        return None
-
     def timings(self) -> dict[str, float]:
-        """One-off times of the backend's own, in seconds, by metric name."""
+        """One-off times of the engine's own, in seconds, by metric name."""
         return {}
+
+    def readable(self, output: Any) -> Any:
+        """A call's output as arrays or tensors, which may be nested in lists and maps."""
+        return output
+
+    def add_work(self, record: Rank) -> None:
+        """Add the operations and bytes of a call to its record, or the reason why they cannot be counted."""
+        reason = f"the work is counted from PyTorch's operators, and the backend is {self.config.name}"
+        for name in ("flops", "bandwidth", "mfu", "mbu"):
+            record["unavailable"][f"efficiency.{name}"] = reason
+
+    def profile(self, call: Callable[[], Any], trace: Path) -> list[Operator]:
+        """Profile one call, and leave its Chrome trace at `trace`."""
+        raise Unsupported(f"The backend {self.config.name} has no profiler.")
+
+    def _cannot(self, what: str, instead: str) -> Unsupported:
+        return Unsupported(f"backend={self.config.name} cannot {what}. {instead}, or choose another backend.")

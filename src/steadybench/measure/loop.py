@@ -1,4 +1,4 @@
-"""How many calls are made: the warm-up and the timed loop. They serve every backend."""
+"""How many calls are made: the warm-up and the timed loop. They serve every engine."""
 
 import time
 from collections.abc import Callable
@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from steadybench.core import stats
 from steadybench.core.result import Call
-from steadybench.measure.ranks import Ranks
-from steadybench.measure.session import Progress
+from steadybench.measure.session import Progress, Ranks
 
 WARMUP_SECONDS = 10.0  # an automatic warm-up gives up after this long,
 WARMUP_CALLS = 6  # but not before this many calls

@@ -1,7 +1,10 @@
 """What the code in a worker knows of its surroundings."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import gc
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
@@ -21,6 +24,7 @@ class Stage(StrEnum):
     DOWNLOADING = auto()
     LOADING = auto()
     FIRST_CALL = auto()  # from here on, nothing may poll
+    CROWDED = auto()  # no step: other work has the cores, and `detail` says so
 
 
 class Progress(NamedTuple):
@@ -29,6 +33,30 @@ class Progress(NamedTuple):
     total: float | None = None
     detail: str = ""
     stage: Stage = Stage.WORKING
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What imports make is almost never garbage, and scanning it takes a seventh of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class Ranks:
+    """The processes of one trial. A single one has nothing to wait for and nobody to disagree with."""
+
+    rank = 0
+    world_size = 1
+
+    def start_together(self) -> None:
+        pass
+
+    def all_agree(self, done: bool) -> bool:
+        return done
 
 
 @dataclass
@@ -42,6 +70,8 @@ class Session:
     delegate: Callable[[str, dict[str, Any]], Any] | None = None
     owns_process: bool = True  # false under the inline launcher, whose process must be left as it was found
     distributed: bool = False  # one of several ranks, described by torchrun's environment variables
+    device: str = "cpu"  # as the engine has claimed it
+    ranks: Ranks = field(default_factory=Ranks)
     warnings: list[Notice] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)  # unwound when the worker ends
     scenario: Any = None  # the live scenario, kept from one job to the next
@@ -53,6 +83,22 @@ class Session:
         other = Session(self.experiment, self.report, owns_process=False, warnings=self.warnings)
         with other.cleanup:
             return locate(job)(other, **arguments)
+
+    def locate(self, path: str) -> Any:
+        """The object at a dotted path."""
+        if not self.owns_process or path.rpartition(".")[0] in sys.modules:
+            return locate(path)
+        with importing():
+            return locate(path)
+
+    def reseed(self) -> None:
+        """Seed Python, and whichever of NumPy and PyTorch is in use. Neither is imported for it."""
+        seed = self.experiment.backend.seed
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
 
     def warn(self, code: str, message: str) -> None:
         self.warnings.append({"code": code, "message": message})

@@ -1,34 +1,37 @@
-"""The jobs of a worker that takes turns with another, in a gate or a tradeoff."""
+"""A worker's jobs other than a whole trial: taking turns with other workers, and being profiled."""
 
-import hashlib
-import math
 import os
 import platform
 import time
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils._pytree import tree_leaves
-
 from steadybench.config.scenario import InferenceConfig
-from steadybench.config.schema import locate
+from steadybench.core.errors import Unsupported
 from steadybench.core.result import Rank
-from steadybench.measure.session import Session
-from steadybench.scenarios.inference import Inference
+from steadybench.measure import outputs
+from steadybench.measure.scenario import TimedScenario
+from steadybench.measure.session import Progress, Session
 from steadybench.system import processes
 from steadybench.system.cpu import CpuWatch
 
-# Both sides go on warming alike during the turns, and the median over the turns ignores the early ones.
+# All sides go on warming alike during the turns, and the median over the turns ignores the early ones.
 _WARMUP_CALLS = 2
 _SETTLE_SECONDS, _REST_SECONDS = 0.05, 0.1  # a thread pool spins for a moment after its work, and that is harmless
-_SAMPLE_VALUES = 256
+_MOST_OPERATORS = 25
 
 
-class _Turns(Inference):
+@dataclass
+class _Turns:
+    scenario: TimedScenario
     timing: ExitStack
-    stints: list[int]  # the calls in each
+    stints: list[int] = field(default_factory=list)  # the calls in each
+
+
+def _scenario(session: Session) -> Any:
+    return session.locate(session.experiment.scenario.implementation)(session)
 
 
 def score(session: Session) -> Rank:
@@ -37,40 +40,40 @@ def score(session: Session) -> Rank:
     if isinstance(config, InferenceConfig):
         config.warmup_runs = 0
         config.latency = config.memory = config.efficiency = config.profile = False
-    record: Rank = locate(config.implementation)(session).run()
+    record: Rank = _scenario(session).run()
     return record
 
 
 def begin(session: Session, memory: bool) -> dict[str, Any]:
     """Load the model and warm it up."""
-    scenario = session.scenario = _Turns(session)
+    scenario: TimedScenario = _scenario(session)
     config = scenario.config
     config.memory = config.memory and memory
     if config.warmup_runs == "auto":
         config.warmup_runs = _WARMUP_CALLS
     scenario.start()
-    scenario.stints = []
-    scenario.timing = session.cleanup.enter_context(ExitStack())
-    scenario.timing.enter_context(scenario.engine.watching())
-    anonymous = processes.own_memory("RssAnon")
+    turns = session.scenario = _Turns(scenario, session.cleanup.enter_context(ExitStack()))
+    turns.timing.enter_context(scenario.engine.watching())
+    # Weights that are mapped from a file are not anonymous memory.
+    weights = scenario.engine.weight_bytes() if session.device == "cpu" else None
     return {
         "host": platform.node(),
         "pid": os.getpid(),
+        "pids": scenario.engine.pids(),
         "call": min([scenario.first_call["latency"], *scenario.warmup]),
-        # Weights that are mapped from a file are not anonymous memory.
-        "held": max(anonymous, scenario.engine.weight_bytes() if scenario.engine.device.type == "cpu" else 0),
+        "held": max(processes.own_memory("RssAnon"), weights or 0),
     }
 
 
 def burst(session: Session, calls: int) -> None:
-    scenario: _Turns = session.scenario
+    scenario: TimedScenario = session.scenario.scenario
     scenario.calls += [scenario.loop.call() for _ in range(calls)]
 
 
 def stint(session: Session, calls: int, seconds: float) -> None:
     """A turn of at least this many calls, which goes on until the calls of all turns so far have taken `seconds`."""
-    scenario: _Turns = session.scenario
-    watch = CpuWatch()
+    turns: _Turns = session.scenario
+    scenario, watch = turns.scenario, CpuWatch()
     made = scenario.loop.measure(calls, max(0, seconds - sum(call["latency"] for call in scenario.calls)))
     use: Any = watch.use()
     before: Any = scenario.cpu or {}
@@ -78,7 +81,7 @@ def stint(session: Session, calls: int, seconds: float) -> None:
         use[key] = None if None in (use[key], before[key]) else use[key] + before[key]
     scenario.cpu = use
     scenario.calls += made
-    scenario.stints.append(len(made))
+    turns.stints.append(len(made))
 
 
 def idle_cores(session: Session) -> float:
@@ -90,33 +93,38 @@ def idle_cores(session: Session) -> float:
 
 
 def finish(session: Session, with_output: bool) -> dict[str, Any]:
-    scenario: _Turns = session.scenario
-    scenario.timing.close()
-    record = scenario.finish()  # first, so that sampling the output is not in the memory peak
-    if scenario.stints:
-        record["turns"] = {"calls": scenario.stints}
-    return {"record": record, "output": sample_output(scenario) if with_output else None}
+    turns: _Turns = session.scenario
+    turns.timing.close()
+    record = turns.scenario.finish()  # first, so that sampling the output is not in the memory peak
+    if turns.stints:
+        record["turns"] = {"calls": turns.stints}
+    return {"record": record, "output": outputs.sample(turns.scenario) if with_output else None}
 
 
-def _digest(*arrays: Any) -> str:
-    return hashlib.sha256(b"".join(np.ascontiguousarray(array).tobytes() for array in arrays)).hexdigest()[:16]
+def profile(session: Session, folder: str, name: str) -> dict[str, Any]:
+    """Load, warm up and profile one call. The trace goes into `folder`, under a file name that starts with `name`.
 
-
-def sample_output(scenario: Inference) -> dict[str, Any] | None:
-    """Enough of one call's main output to tell whether another process computes the same."""
-    scenario.reseed()  # for sampling and dropout
-    leaves = [leaf for leaf in tree_leaves(scenario.call()) if isinstance(leaf, torch.Tensor | np.ndarray)]
-    if not leaves:
-        return None
-    output = torch.as_tensor(next((leaf for leaf in leaves if leaf.ndim), leaves[0]))  # a loss may come first
-    flat, values = output.detach().flatten(), []
-    if flat.is_floating_point():
-        places = np.random.default_rng(0).integers(len(flat), size=_SAMPLE_VALUES)
-        flat = (flat[places.tolist()] if len(flat) > _SAMPLE_VALUES else flat).float()
-        values = [value if math.isfinite(value) else None for value in flat.tolist()]
+    It has a worker of its own. Before a trial's memory pass the profiler would add to the peak, and after it the
+    allocator makes calls slower than they were when timed.
+    """
+    scenario: TimedScenario = _scenario(session)
+    scenario.start()
+    session.report(Progress("profiling"))
+    ranks, on_gpu = session.ranks, session.device.startswith("cuda")
+    trace = Path(folder, f"{name}.rank{ranks.rank}.json" if ranks.world_size > 1 else f"{name}.json")
+    staged = trace.with_name(f".{trace.name}")
+    try:
+        ranks.start_together()
+        operators = scenario.engine.profile(lambda: scenario.clock.time(scenario.call), staged)
+        operators = sorted((found for found in operators if found["seconds"] > 0), key=lambda found: -found["seconds"])
+        if not operators:
+            raise Unsupported(f"The profiler saw no {'GPU kernel; check that CUPTI works' if on_gpu else 'operator'}.")
+        os.replace(staged, trace)
+    finally:
+        staged.unlink(missing_ok=True)
     return {
-        "inputs": _digest(*(array for _, array in sorted(scenario.engine.workload.inputs.items()))),
-        "shape": list(output.shape),
-        "digest": _digest(flat.cpu().numpy()),
-        "values": values,
+        "trace": trace.name,
+        "device": "cuda" if on_gpu else "cpu",
+        "seconds": sum(found["seconds"] for found in operators),
+        "operators": operators[:_MOST_OPERATORS],
     }

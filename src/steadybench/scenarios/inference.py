@@ -1,29 +1,22 @@
-"""The inference scenario: load, first call, warm-up, timed calls, then memory."""
+"""The inference scenario: a sample is one forward or generate call."""
 
-import re
+from collections.abc import Callable
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 
-from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
+from steadybench.config.scenario import InferenceConfig
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Call, Rank
-from steadybench.engines.pytorch.efficiency.record import record_work
-from steadybench.engines.pytorch.generation import TimedGeneration, generate_kwargs
-from steadybench.hf.models.source import Source
-from steadybench.hf.scores.drift import Drift
-from steadybench.hf.tasks.arguments import check_forward_kwargs
-from steadybench.hf.tasks.inputs import InputMaker
-from steadybench.hf.tasks.registry import Task
-from steadybench.measure import memory
-from steadybench.measure.clocks import clock_for
-from steadybench.measure.engine import Workload
-from steadybench.measure.loop import Loop
-from steadybench.measure.session import Progress, Session, Stage
-from steadybench.scenarios.base import Scenario
-from steadybench.system.cpu import CpuWatch
+from steadybench.measure.clocks import Clock
+from steadybench.measure.engine import Subject, Workload
+from steadybench.measure.scenario import TimedScenario
+from steadybench.measure.session import Session
+
+_LAZY = (CoroutineType, GeneratorType, AsyncGeneratorType, map, filter)
+_LARGE_ERROR, _LOW_AGREEMENT = 0.25, 0.6
 
 
-class Inference(Scenario):
-    """`run` is a whole trial. Its three parts can also be driven one at a time."""
-
+class Inference(TimedScenario):
     def __init__(self, session: Session) -> None:
         config = session.experiment.scenario
         assert isinstance(config, InferenceConfig)
@@ -32,97 +25,64 @@ class Inference(Scenario):
 
     def run(self) -> Rank:
         self._prepare()
-        # The reference is made before the load, so that the two models are never held together.
-        drift = Drift(self.engine, self.config) if self.config.drift else None
+        # A reference is made before the load, so that the two models are never held together.
+        drift = self.engine.subject.drift(self.engine.workload, self.config) if self.config.drift else None
         self._warm()
         if self.config.latency:
             self.measure()
         record = self.finish()
         # These make calls of their own, so they come after everything that they could disturb.
-        if self.config.efficiency:
-            record_work(self, record)
+        if self.config.efficiency and self.calls:
+            self.engine.add_work(record)
         if drift:
-            record["quality"] = drift.measure()
+            record["quality"] = drift(self.engine)
+            self._warn_of_drift(record["quality"]["scores"])
         return record
 
-    def start(self) -> None:
-        """Leaves the model loaded and warm, with `loop` ready to time it."""
-        self._prepare()
-        self._warm()
+    def _workload(self, subject: Subject) -> Workload:
+        return subject.workload(self.config)
 
-    def _warm(self) -> None:
-        self._load()
-        self.call = self.engine.bind()
-        self.clock = clock_for(self.engine.devices())
-        workload = self.engine.workload
-        timed = self._timed_forward
-        if workload.method == "generate":
-            timed = TimedGeneration(self.call, self.clock, workload, self.engine.source.config)
-        self.loop = Loop(timed, self.session.report, self.ranks)
-        self.session.report(Progress("first call", stage=Stage.FIRST_CALL))
-        self.first_call = self._first_call()
-        runs = self.config.warmup_runs
-        self.warmup, self.steady = self.loop.warm_up(
-            0 if runs == "auto" and not self.config.latency else runs, self.first_call["latency"]
-        )
+    def _bind(self, clock: Clock) -> Callable[[], Call]:
+        if self.engine.workload.method == "generate":
+            self.call = self.engine.generate(clock.mark)
+            return partial(self._generation, clock)
+        self.call = self.engine.forward()
+        return partial(self._forward, clock)
 
-    def _workload(self, source: Source, task: Task) -> Workload:
-        config = self.config
-        method = config.method if config.method != "auto" else "generate" if task.generates else "forward"
-        if method == "generate" and not task.generates:
-            raise Unsupported(f"scenario.method=generate does not fit the task {task.name}. Use forward or auto.")
-        new_tokens = config.new_tokens or NEW_TOKENS
-        if method == "generate":
-            kwargs = generate_kwargs(new_tokens, config.generate_kwargs, source.config.model_type)
-            unused = config.changed("forward_kwargs")
-        else:
-            kwargs, unused = dict(config.forward_kwargs), config.changed("generate_kwargs")
-            check_forward_kwargs(source.model_class(task.auto_class), kwargs)
-            if self.session.experiment.asked.get("scenario", {}).get("new_tokens"):
-                unused.append("new_tokens")
-        for key in unused:
-            self.session.note(f"scenario.{key}", f"the method is {method}")
-        maker = InputMaker(self.session, source, config.input_shapes, new_tokens if method == "generate" else 0)
-        inputs = maker.make(task)
-        self._maker, self._shapes, self._processor = maker, maker.shapes, maker.processor_name
-        return Workload(method, inputs, kwargs)
+    def _forward(self, clock: Clock) -> Call:
+        latency, output = clock.time(self.call)
+        if isinstance(output, _LAZY):
+            raise Unsupported(
+                f"The call returns a {type(output).__name__} object, whose work has not begun, so its time would be "
+                "false. Finish the work inside the call, with list(…) or asyncio.run(…)."
+            )
+        return Call(latency=latency)
 
-    def _timed_forward(self) -> Call:
-        return Call(latency=self.clock.time(self.call)[0])
-
-    def _first_call(self) -> Call:
-        method = self.engine.workload.method
-        try:
-            return self.loop.call()
-        except (TypeError, ValueError, RuntimeError) as error:
-            self._maker.refuse_if_caused(error)
-            if re.search("not used by the model|unexpected keyword argument", str(error)):
-                for key in getattr(self.config, f"{method}_kwargs"):
-                    if f"'{key}'" in str(error):
-                        raise Unsupported(
-                            f"scenario.{method}_kwargs.{key} is not an argument of this model's {method}. "
-                            "Correct it or remove it."
-                        ) from error
-            raise
-
-    def measure(self) -> None:
-        with self.engine.watching():
-            watch = CpuWatch()
-            self.calls = self.loop.measure(self.config.iterations, self.config.duration)
-            self.cpu = watch.use()
+    def _generation(self, clock: Clock) -> Call:
+        latency, output = clock.time(self.call)
+        made = self.engine.count(output)
+        call = Call(latency=latency, new_tokens=made.new_tokens, sequences=made.sequences)
+        # When a step yields several tokens, no token has a time of its own.
+        if made.one_by_one and len(marks := clock.marks()) == made.new_tokens:
+            call["token_times"] = marks
+        return call
 
     def finish(self) -> Rank:
-        """Measure memory and read what ran. No call may be timed after this."""
-        probe = memory.MemoryPass(self.engine.devices(), self.ranks, self.session.owns_process)
-        if self.config.memory:
-            self.session.report(Progress("measuring memory"))
-            probe.samples["memory.weights"] = [self.engine.weight_bytes()]
-            self.engine.measure_memory(probe, self.call)
-        if self.config.energy:
-            probe.unavailable["energy.total"] = (
-                "steadybench does not measure energy: sampling a power meter would disturb the timed calls"
-            )
-        record = self._record(probe.samples, probe.unavailable)
+        record = super().finish()
         if record["method"] == "generate":
             record["effective"]["new_tokens"] = self.first_call["new_tokens"]
         return record
+
+    def _warn_of_drift(self, scores: dict[str, float | None]) -> None:
+        error, agreement = scores.get("output_error"), scores.get("agreement")
+        if error is not None and error > _LARGE_ERROR:
+            seen = f"an output error of {error:.2g}"
+        elif agreement is not None and agreement < _LOW_AGREEMENT:
+            seen = f"only {agreement:.0%} of its predictions are the same"
+        else:
+            return
+        remedy = self.session.experiment.quantization.remedy() or "more bits or a wider dtype"
+        self.session.warn(
+            "large_drift",
+            f"This is far from the float32 model ({seen}), so its speed may be of no use. Try {remedy}.",
+        )

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from steadybench.config.onnx import NO_GENERATE, OnnxRuntimeConfig
 from steadybench.core.errors import Unsupported, missing_package
 from steadybench.engines.onnxruntime import artifacts
 from steadybench.engines.onnxruntime.ready import GraphAlone
+from steadybench.engines.pytorch.base import TorchEngine
+from steadybench.hf.subject import TransformersSubject
 from steadybench.hf.tasks.inputs import Inputs
-from steadybench.measure import memory
-from steadybench.measure.engine import Engine
+from steadybench.measure.engine import Operator, Workload
+from steadybench.measure.meters import Absent, Meter
+from steadybench.measure.session import Session
 
 # Before the import that needs one, so that the message can name the extra.
 for _package in ("onnxruntime", "onnx"):
@@ -28,17 +30,17 @@ for _package in ("onnxruntime", "onnx"):
 from steadybench.engines.onnxruntime import sessions  # noqa: E402
 
 _KERNEL = "_kernel_time"  # ends the name of a node's event in a trace
+_OWN_ALLOCATOR = "ONNX Runtime allocates on the GPU by itself, and keeps no record of its peak"
 
 
-class OnnxRuntimeEngine(Engine):
+class OnnxRuntimeEngine(TorchEngine):
+    config: OnnxRuntimeConfig
     runtime: Any  # ONNX Runtime's session
     _call: Callable[[], Any] | None = None
 
-    @property
-    def config(self) -> OnnxRuntimeConfig:
-        config = self.session.experiment.backend
-        assert isinstance(config, OnnxRuntimeConfig)
-        return config
+    def __init__(self, session: Session, subject: TransformersSubject, workload: Workload) -> None:
+        super().__init__(session, subject, workload)
+        self.source, self.task = subject.source, subject.task
 
     def prepare(self) -> None:
         if self.workload.method == "generate":
@@ -67,7 +69,7 @@ class OnnxRuntimeEngine(Engine):
                 )
         return arrays
 
-    def bind(self) -> Callable[..., Any]:
+    def forward(self) -> Callable[[], Any]:
         self._call = sessions.bound(self.runtime, self._arrays, self.device)
         # Through the attribute, so that the memory pass can replace the session under its caller.
         return lambda: self._call and self._call()
@@ -83,22 +85,24 @@ class OnnxRuntimeEngine(Engine):
     def weight_bytes(self) -> int:
         return int(self.artifact.facts["weight_bytes"])
 
-    def measure_memory(self, probe: memory.MemoryPass, call: Callable[[], Any]) -> None:
-        """ONNX Runtime's arena keeps what a call took, so the working memory is measured in a session without one."""
-        peak = memory.resident_peak()
-        if self.device.type == "cuda":
-            reason = "ONNX Runtime allocates on the GPU by itself, and keeps no record of its peak"
-            probe.unavailable |= dict.fromkeys(("memory.device_peak", "memory.working"), reason)
-        else:
-            options = self._options()
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-            self.runtime = self._call = None
-            self.runtime = sessions.start(self.artifact.path, options)
-            self.bind()()
-            probe.run(call)
-        probe.samples["memory.peak"] = [peak]
+    def trial_meters(self) -> list[Meter]:
+        return [Absent("memory.device_peak", _OWN_ALLOCATOR)] if self.gpus() else super().trial_meters()
 
-    def own_profile(self, trace: Path) -> list[dict[str, Any]]:
+    def call_meters(self) -> list[Meter]:
+        """ONNX Runtime's arena keeps what a call took, so the working memory is measured in a session without one."""
+        if self.gpus():
+            return [Absent("memory.working", _OWN_ALLOCATOR)]
+        options = self._options()
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        self.runtime = self._call = None
+        self.runtime = sessions.start(self.artifact.path, options)
+        self.forward()()
+        return super().call_meters()
+
+    def readable(self, output: Any) -> Any:
+        return output.copy_outputs_to_cpu() if self.gpus() else output
+
+    def profile(self, call: Callable[[], Any], trace: Path) -> list[Operator]:
         with tempfile.TemporaryDirectory() as folder:
             options = self._options()
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/trace"
@@ -109,7 +113,7 @@ class OnnxRuntimeEngine(Engine):
             shutil.copyfile(profiled.end_profiling(), trace)
         events = json.loads(trace.read_text())
         last_call = max(event["ts"] for event in events if event["name"] == "model_run")
-        operators: dict[str, dict[str, Any]] = {}
+        operators: dict[str, Operator] = {}
         for event in events:
             if event["name"].endswith(_KERNEL) and event["ts"] >= last_call:
                 name = event["args"]["op_name"]
@@ -134,6 +138,7 @@ class OnnxRuntimeEngine(Engine):
             )
         effective = {
             "backend": "onnxruntime",
+            "task": self.task.name,
             "device": f"cuda:{settings['device_id']}" if provider == sessions.CUDA else "cpu",
             "provider": provider,
             "onnx_file": str(self.artifact.path),
@@ -153,6 +158,4 @@ class OnnxRuntimeEngine(Engine):
             approach = "dynamic " if facts["dynamic"] else "static " if "calibration" in facts else ""
             effective["quantization"] = approach + facts["integers"]
             effective |= {name: facts[name] for name in ("weight_bits", "per_channel", "calibration") if name in facts}
-        if self.device.type == "cuda":
-            effective |= {"device_name": torch.cuda.get_device_name(self.device), "cuda": torch.version.cuda}
-        return effective
+        return effective | self.about_gpu()

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 import torch
-from torch.utils._pytree import register_pytree_node
 
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.hf.tasks.inputs import Inputs
@@ -22,9 +21,6 @@ LEVELS = {
 }
 # The CUDA provider leaves arithmetic on shapes to the CPU on purpose. These are the real work.
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention", "Softmax", "Normalization", "Quantize", "QLinear")
-
-# Outputs stay on the GPU during a call. A gate that looks into them afterwards gets copies.
-register_pytree_node(ort.IOBinding, lambda binding: (binding.copy_outputs_to_cpu(), None), lambda arrays, _: arrays)
 
 
 def cause(error: BaseException) -> str:

@@ -7,22 +7,9 @@ from typing import Any
 
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from steadybench.core.result import Call
-from steadybench.measure.clocks import Clock
-from steadybench.measure.engine import Workload
+from steadybench.measure.engine import Tokens, Workload
 
 _GENERATE_LOG = logging.getLogger("transformers.generation.utils")
-
-
-def generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str = "") -> dict[str, Any]:
-    """Greedy unless asked otherwise. The minimum keeps an end-of-text token from cutting a call short."""
-    kwargs = {"do_sample": False, "num_beams": 1}
-    if model_type == "whisper":
-        # Left alone, it decodes again from each timestamp that it predicts, and strips tokens from what it returns.
-        given = {"force_unique_generate_call": True, **given}
-        if given.get("do_sample"):  # it samples by its temperature alone
-            given.setdefault("temperature", 1.0)
-    return {**kwargs, **given, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
 
 
 class _TokenMarks(StoppingCriteria):
@@ -31,8 +18,8 @@ class _TokenMarks(StoppingCriteria):
     A streamer would copy each token to the host, which stalls a GPU, and beam search refuses one.
     """
 
-    def __init__(self, clock: Clock) -> None:
-        self._mark = clock.mark
+    def __init__(self, mark: Callable[[], None]) -> None:
+        self._mark = mark
         self.lengths: list[int] = []
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> bool:
@@ -52,40 +39,38 @@ class _PromptLength(LogitsProcessor):
         return scores
 
 
-class TimedGeneration:
-    def __init__(self, call: Callable[..., Any], clock: Clock, workload: Workload, model_config: Any) -> None:
-        self._clock = clock
-        self._marks = _TokenMarks(clock)
+class Generation:
+    """A generate call that marks each token, and can tell afterwards how many it made."""
+
+    def __init__(self, call: Callable[..., Any], mark: Callable[[], None], workload: Workload, config: Any) -> None:
+        self._marks = _TokenMarks(mark)
         self._generate = partial(call, stopping_criteria=StoppingCriteriaList([self._marks]))
         self._processors = workload.kwargs.get("logits_processor") or []
         self._called = False
         prompt = workload.inputs.get("input_ids")
         # Stands only for a generate of the model's own that consults no logits processor.
-        self._prompt_length = 1 if model_config.is_encoder_decoder or prompt is None else prompt.shape[-1]
+        self._prompt_length = 1 if config.is_encoder_decoder or prompt is None else prompt.shape[-1]
 
-    def _first(self) -> tuple[float, Any]:
-        probe = _PromptLength()
-        processors = LogitsProcessorList([probe, *self._processors])
-        timed = self._clock.time(partial(self._generate, logits_processor=processors))
-        self._called = True
-        if probe.length is not None:
-            self._prompt_length = probe.length
-        return timed
-
-    def _again(self) -> tuple[float, Any]:
-        """generate repeats its advice in every call. The first call has logged it, and writing it would be timed."""
+    def __call__(self, **kwargs: Any) -> Any:
+        self._marks.lengths.clear()
+        if not self._called:
+            return self._first()
+        # generate repeats its advice in every call. The first call has logged it, and writing it would be timed.
         before, _GENERATE_LOG.disabled = _GENERATE_LOG.disabled, True
         try:
-            return self._clock.time(self._generate)
+            return self._generate(**kwargs)
         finally:
             _GENERATE_LOG.disabled = before
 
-    def __call__(self) -> Call:
-        self._marks.lengths.clear()
-        latency, output = self._again() if self._called else self._first()
+    def _first(self) -> Any:
+        probe = _PromptLength()
+        output = self._generate(logits_processor=LogitsProcessorList([probe, *self._processors]))
+        self._called = True
+        if probe.length is not None:
+            self._prompt_length = probe.length
+        return output
+
+    def count(self, output: Any) -> Tokens:
         sequences, length = (output["sequences"] if isinstance(output, dict) else output).shape
-        call = Call(latency=latency, new_tokens=length - self._prompt_length, sequences=sequences)
-        # Speculative decoding yields several tokens in a step, and then no token has a time of its own.
-        if self._marks.lengths == list(range(self._prompt_length + 1, length + 1)):
-            call["token_times"] = self._clock.marks()
-        return call
+        one_by_one = self._marks.lengths == list(range(self._prompt_length + 1, length + 1))
+        return Tokens(sequences, length - self._prompt_length, one_by_one)

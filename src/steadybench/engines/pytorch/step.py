@@ -9,14 +9,15 @@ if TYPE_CHECKING:
 
 
 class Step:
-    """Each hook does nothing until a subclass needs it. The backend runs each hook over its steps, in order."""
+    """Each hook does nothing until a subclass needs it. The engine runs each hook over its steps, in order."""
 
     key: str = ""  # the option to name when a library refuses it
 
-    def __init__(self, engine: "PyTorchEngine") -> None:
-        self.engine = engine
-        self.config = engine.config
-        self.session = engine.session
+    def __init__(self, engine: Any) -> None:
+        # The steps of the user's own module get its engine, and use only what the two share.
+        self.engine: PyTorchEngine = engine
+        self.config = self.engine.config
+        self.session = self.engine.session
 
     def prepare(self, loader: dict[str, Any]) -> None:
         """Before the load clock starts: refuse, import, and add arguments for `from_pretrained`."""

@@ -16,7 +16,6 @@ from steadybench.hf.data.fingerprint import digest
 from steadybench.hf.models.hub import HUB_KEYS
 from steadybench.hf.scores import probes, record
 from steadybench.hf.scores.formulas import Array
-from steadybench.hf.tasks.registry import choose_task
 from steadybench.measure.engine import Engine
 from steadybench.measure.session import Progress, Session
 from steadybench.system import environment
@@ -78,10 +77,7 @@ def _save(path: Path, arrays: dict[str, Any]) -> None:
 def make_reference(session: Session, folder: str, count: int) -> None:
     """Job: run the checkpoint in float32 on the CPU, with no option applied, on the inputs in `folder`."""
     session.report(Progress("running the float32 reference"))
-    source = locate(session.experiment.model.implementation)(session)
-    task = choose_task(source, session.experiment.backend.task)
-    source.fetch()
-    model = source.instantiate(source.model_class(task.auto_class), dtype=torch.float32).eval()
+    model = locate(session.experiment.model.subject)(session).module()
     for index in range(count):
         session.report(Progress("running the float32 reference", index, count))
         path = Path(folder, f"{index}.npz")
@@ -91,7 +87,7 @@ def make_reference(session: Session, folder: str, count: int) -> None:
             predictions, has_classes = _main(outputs, saved["positions"])
         if not predictions.isfinite().all():
             raise Unsupported(
-                f"scenario.drift has no reference: {source.name} gives NaN or infinity in float32 too. "
+                f"scenario.drift has no reference: {session.experiment.backend.model} gives NaN or infinity in float32 too. "
                 "Check the checkpoint."
             )
         _save(path, summary(predictions, has_classes))
@@ -100,21 +96,20 @@ def make_reference(session: Session, folder: str, count: int) -> None:
 class Drift:
     """Making one reads the text and makes sure of the reference. `measure` needs the loaded model."""
 
-    def __init__(self, engine: Engine, config: InferenceConfig) -> None:
-        self._engine = engine
-        session, source = engine.session, engine.source
+    def __init__(self, timed: probes.Timed, config: InferenceConfig) -> None:
+        session, source = timed.session, timed.source
         if getattr(type(source)(session).config, "quantization_config", None):
             raise Unsupported(
                 f"scenario.drift needs the float32 model, and {source.name} is quantized already. "
                 "Use scenario=evaluation on it and on its original."
             )
-        self._examples, origin = probes.choose(engine, config)
+        self._examples, origin = probes.choose(timed, config)
         flat = [probe for example in self._examples for probe in example]
         inputs = digest((name, a.shape, digest([a.tobytes()])) for probe in flat for name, a in probe.inputs.items())
         self._about = {"kind": "drift", "data": origin, "digest": inputs}
         loader = session.experiment.backend.model_kwargs
         key = {
-            "model": [asdict(session.experiment.model), source.fingerprint(), engine.task.auto_class],
+            "model": [asdict(session.experiment.model), source.fingerprint(), timed.task.auto_class],
             "loader": {name: value for name, value in loader.items() if name not in HUB_KEYS or name == "subfolder"},
             "inputs": [inputs, KEPT_CLASSES],
             "libraries": [environment.installed_version(name) for name in ("torch", "transformers")],
@@ -132,8 +127,8 @@ class Drift:
         with np.load(self._folder / f"{index}.npz") as saved:
             return dict(saved)
 
-    def measure(self) -> dict[str, Any]:
-        session, total = self._engine.session, len(self._examples)
+    def measure(self, engine: Engine) -> dict[str, Any]:
+        session, total = engine.session, len(self._examples)
         names = ["output_error"] if "values" in self._reference(0) else ["agreement", "kl"]
         if any(notice["code"] == "random_weights" for notice in session.warnings):
             return self._about | record.unavailable(names, total, "some of the model's weights are random")
@@ -143,7 +138,7 @@ class Drift:
             sums: Counter[str] = Counter()
             is_finite = True
             for probe in example:
-                predictions, _ = _main(self._engine.predict(probe.inputs), probe.positions or [])
+                predictions, _ = _main(engine.predict(probe.inputs), probe.positions or [])
                 is_finite = is_finite and bool(predictions.isfinite().all())
                 sums.update(compare(self._reference(index), predictions))
                 index += 1

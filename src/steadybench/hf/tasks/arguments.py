@@ -1,4 +1,4 @@
-"""Refusing call arguments that a model would drop."""
+"""The arguments of a call, other than its inputs."""
 
 import inspect
 from collections.abc import Iterable
@@ -11,6 +11,17 @@ from steadybench.core.errors import Unsupported, suggest
 
 # Decorators and inner models read these out of **kwargs.
 _ALWAYS = ("return_dict", "use_cache", "interpolate_pos_encoding")
+
+
+def generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str = "") -> dict[str, Any]:
+    """Greedy unless asked otherwise. The minimum keeps an end-of-text token from cutting a call short."""
+    kwargs = {"do_sample": False, "num_beams": 1}
+    if model_type == "whisper":
+        # Left alone, it decodes again from each timestamp that it predicts, and strips tokens from what it returns.
+        given = {"force_unique_generate_call": True, **given}
+        if given.get("do_sample"):  # it samples by its temperature alone
+            given.setdefault("temperature", 1.0)
+    return {**kwargs, **given, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
 
 
 def check_forward_kwargs(model_class: Any, names: Iterable[str]) -> None:

@@ -1,0 +1,36 @@
+"""Memory on CUDA, as PyTorch's allocator counts it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from steadybench.measure.meters import Meter
+
+
+@dataclass
+class GpuPeak(Meter):
+    metric: str
+    read: Callable[[torch.device], int]
+    gpus: Callable[[], list[torch.device]]  # a device map decides them only as the model loads
+
+    def start(self) -> None:
+        for gpu in self.gpus():
+            torch.cuda.reset_peak_memory_stats(gpu)
+
+    def stop(self) -> int:
+        return sum(map(self.read, self.gpus()))
+
+
+@dataclass
+class GpuGrowth(Meter):
+    gpus: list[torch.device]
+    metric = "memory.working"
+
+    def start(self) -> None:
+        for gpu in self.gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        self._before = sum(map(torch.cuda.memory_allocated, self.gpus))
+
+    def stop(self) -> int:
+        return sum(map(torch.cuda.max_memory_allocated, self.gpus)) - self._before

@@ -1,0 +1,134 @@
+"""Runs a `torch.nn.Module`, with a step for each option."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from steadybench.config.pytorch import PyTorchConfig
+from steadybench.core.errors import SteadybenchError, Unsupported
+from steadybench.core.result import Rank
+from steadybench.engines.pytorch.base import TorchEngine
+from steadybench.engines.pytorch.efficiency.record import record_work
+from steadybench.engines.pytorch.step import Step
+from steadybench.hf.models import census
+from steadybench.measure.engine import Operator
+from steadybench.measure.outputs import arrays_in
+
+
+@contextmanager
+def _held(contexts: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+class ModuleEngine(TorchEngine):
+    config: PyTorchConfig
+    steps: tuple[type[Step], ...]
+    base: Any = None  # the module itself
+    model: Any  # what is called: `base`, or a step's wrapper around it
+
+    @abstractmethod
+    def _instantiate(self, **loader: Any) -> Any: ...
+
+    @abstractmethod
+    def bind(self) -> Callable[..., Any]:
+        """The workload's call with its inputs on the device. Keyword arguments replace the workload's."""
+
+    @abstractmethod
+    def _last_call(self) -> Any:
+        """Make one more call, and return the model's own output."""
+
+    def prepare(self) -> None:
+        self._steps = [step(self) for step in self.steps]
+        self._loader: dict[str, Any] = {"device_map": {"": self.device}}
+        for step in self._steps:
+            try:
+                step.prepare(self._loader)
+            except (SteadybenchError, MemoryError, OSError):
+                raise
+            except Exception as error:
+                cause = " ".join(str(error).split())[:600].rstrip(".") or type(error).__name__
+                name = step.key or type(step).__name__
+                raise Unsupported(f"{name} cannot be applied: {cause}. Correct it or remove it.") from error
+
+    def load(self) -> None:
+        with _held(step.loading() for step in self._steps):
+            self.model = self.base = self._instantiate(**self._loader)
+        for step in self._steps:
+            self.model = step.apply(self.model)
+
+    def devices(self) -> list[torch.device]:
+        return (self.base is not None and census.devices(self.base)) or [self.device]
+
+    def forward(self) -> Callable[[], Any]:
+        return self.bind()
+
+    def _wrapped(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        for step in self._steps:
+            call = step.wrap(call)
+        return call
+
+    def calling(self) -> AbstractContextManager[Any]:
+        return _held([torch.no_grad(), *(step.calling() for step in self._steps)])
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return _held(step.watching() for step in self._steps)
+
+    def weight_bytes(self) -> int:
+        return census.weight_bytes(self.model)
+
+    def timings(self) -> dict[str, float]:
+        return {name: seconds for step in self._steps for name, seconds in step.timings().items()}
+
+    def add_work(self, record: Rank) -> None:
+        record_work(self, record)
+
+    def profile(self, call: Callable[[], Any], trace: Path) -> list[Operator]:
+        on_gpu = bool(self.gpus())
+        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+            call()
+        profiler.export_chrome_trace(str(trace))
+        # A kernel's time is listed under its operator too. The kernels alone also cover those that no operator launched.
+        return [
+            Operator(
+                name=event.key,
+                calls=event.count,
+                seconds=(event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6,
+            )
+            for event in profiler.key_averages()
+            if not on_gpu or (event.device_type.name == "CUDA" and not event.is_user_annotation)
+        ]
+
+    def effective(self) -> dict[str, Any]:
+        with _held(step.probing() for step in self._steps), torch.compiler.set_stance("force_eager"):
+            output = next(iter(floats_in(self._last_call())), None)
+        if output is not None and not output.isfinite().all():
+            self.session.warn(
+                "not_finite",
+                "The model's output holds NaN or infinity, so it is not usable as it ran, and its speed may not be "
+                "typical. Try bfloat16 or float32.",
+            )
+        effective: dict[str, Any] = {
+            "device": str(self.devices()[0]),
+            "model_class": type(self.base).__name__,
+            "threads": torch.get_num_threads(),
+            "inter_op_threads": torch.get_num_interop_threads(),
+            "parameters": census.parameter_count(self.model),
+            "quantized_modules": len(census.quantized_modules(self.model)),
+            "output_dtype": None if output is None else census.dtype_name(output.dtype),
+            **self.about_gpu(),
+        }
+        for step in self._steps:
+            effective |= step.effective(self.model)
+        return effective
+
+
+def floats_in(output: Any) -> list[torch.Tensor]:
+    return [array for array in arrays_in(output) if isinstance(array, torch.Tensor) and array.is_floating_point()]

@@ -1,0 +1,181 @@
+"""What every scenario does: find the subject, load it in its engine, and record what ran."""
+
+import gc
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from steadybench.config.scenario import InferenceConfig
+from steadybench.core.errors import Unsupported
+from steadybench.core.result import Call, CpuUse, Rank
+from steadybench.measure.clocks import Clock
+from steadybench.measure.engine import Engine, Subject, Workload
+from steadybench.measure.loop import Loop
+from steadybench.measure.meters import Readings, ResidentPeak
+from steadybench.measure.session import Progress, Session, Stage
+from steadybench.system import environment
+from steadybench.system.cpu import CpuWatch
+
+_MOST_METERED_CALLS, _ENOUGH_METERED_SECONDS = 3, 0.05
+
+
+class Scenario(ABC):
+    first_call: Call
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.warmup: list[float] = []
+        self.steady: bool | None = None
+        self.calls: list[Call] = []
+        self.cpu: CpuUse | None = None
+        self.readings = Readings()
+
+    @abstractmethod
+    def run(self) -> Rank:
+        """A whole trial."""
+
+    @abstractmethod
+    def _workload(self, subject: Subject) -> Workload:
+        """No weights have been fetched yet."""
+
+    def _prepare(self) -> None:
+        session, experiment = self.session, self.session.experiment
+        spec = experiment.backend
+        self._environment = environment.describe()
+        version = environment.installed_version(spec.distribution) if spec.distribution else None
+        if spec.version not in (None, version, (version or "").partition("+")[0]):
+            raise Unsupported(
+                f"backend.version={spec.version}, but {spec.distribution} {version} is installed. Remove the key, "
+                "or point launcher.python at an environment that has that version."
+            )
+        engine_class: type[Engine] = session.locate(spec.engine_for(experiment))
+        engine_class.claim(session)
+        session.report(Progress("reading the model", stage=Stage.READING))
+        subject: Subject = session.locate(experiment.model.subject)(session)
+        self.engine = engine_class(session, subject, self._workload(subject))
+        self.engine.prepare()
+        self._environment |= subject.identity()
+        self._resolved = subject.resolved() | {"version": version}
+        if "device" not in spec.refused_keys:
+            self._resolved["device"] = spec.device or session.device.partition(":")[0]
+
+    def _load(self) -> None:
+        session, engine = self.session, self.engine
+        session.report(Progress("loading", stage=Stage.LOADING))
+        session.reseed()
+        if session.owns_process:
+            # What the imports made is never garbage. Scanning it would put pauses of 100 ms and more into calls.
+            gc.freeze()
+
+        def load() -> None:
+            engine.load()
+            engine.clock().synchronize()  # only the loaded model knows all its devices
+
+        session.ranks.start_together()
+        self._load_seconds, _ = engine.clock().time(load)
+        session.cleanup.enter_context(engine.calling())
+
+    def _weigh(self) -> None:
+        if (size := self.engine.weight_bytes()) is None:
+            self.readings.unavailable["memory.weights"] = f"backend={self.engine.config.name} cannot see any weights"
+        else:
+            self.readings.samples["memory.weights"] = [size]
+
+    def _record(self) -> Rank:
+        workload, ranks = self.engine.workload, self.session.ranks
+        timings = self.engine.timings()
+        effective: dict[str, Any] = {key: value for key, value in self._resolved.items() if key == "task"}
+        effective |= self.engine.effective()
+        effective |= {"world_size": ranks.world_size, "method": workload.method, "input_shapes": workload.shapes}
+        return Rank(
+            rank=ranks.rank,
+            method=workload.method,
+            batch_size=workload.shapes["batch_size"],
+            load=self._load_seconds,
+            first_call=self.first_call,
+            warmup=self.warmup,
+            steady=self.steady,
+            calls=self.calls,
+            cpu=self.cpu,
+            memory=self.readings.samples,
+            unavailable=self.readings.unavailable,
+            timings=timings,
+            resolved=self._resolved,
+            effective=effective,
+            environment=self._environment,
+            warnings=self.session.warnings,
+        )
+
+
+class TimedScenario(Scenario):
+    """Times one call again and again: load, first call, warm-up, timed calls, then memory.
+
+    `start`, `measure` and `finish` can be driven one at a time, which is how points take turns.
+    """
+
+    config: InferenceConfig
+    call: Callable[[], Any]  # what is timed
+
+    @abstractmethod
+    def _bind(self, clock: Clock) -> Callable[[], Call]:
+        """Set `call`, and return what takes one sample of it."""
+
+    def start(self) -> None:
+        """Leaves the model loaded and warm, with `loop` ready to time it."""
+        self._prepare()
+        self._warm()
+
+    def _warm(self) -> None:
+        session = self.session
+        meters = [ResidentPeak(session.owns_process), *self.engine.trial_meters()] if self.config.memory else []
+        self._trial_meters = self.readings.start(meters)
+        self._load()
+        self.clock = self.engine.clock()
+        self.loop = Loop(self._bind(self.clock), session.report, session.ranks)
+        session.report(Progress("first call", stage=Stage.FIRST_CALL))
+        try:
+            self.first_call = self.loop.call()
+        except Exception as error:
+            self.engine.subject.explain(error)
+            raise
+        runs = self.config.warmup_runs
+        self.warmup, self.steady = self.loop.warm_up(
+            0 if runs == "auto" and not self.config.latency else runs, self.first_call["latency"]
+        )
+
+    def measure(self) -> None:
+        with self.engine.watching():
+            watch = CpuWatch()
+            self.calls = self.loop.measure(self.config.iterations, self.config.duration)
+            self.cpu = watch.use()
+
+    def finish(self) -> Rank:
+        """Measure memory and read what ran. No call may be timed after this."""
+        if self.config.memory:
+            self.session.report(Progress("measuring memory"))
+            self.readings.stop(self._trial_meters)  # first, since metering a call resets the peaks
+            self._weigh()
+            self._meter_calls()
+        if self.config.energy:
+            self.readings.unavailable["energy.total"] = (
+                "steadybench does not measure energy: sampling a power meter would disturb the timed calls"
+            )
+        return self._record()
+
+    def _meter_calls(self) -> None:
+        ranks, meters = self.session.ranks, self.engine.call_meters()
+        gc.collect()
+        spent = 0.0
+        for _ in range(_MOST_METERED_CALLS):
+            meters = self.readings.start(meters)
+            # Every rank must make the same calls, so one that cannot measure stops them all.
+            if not ranks.all_agree(bool(meters)):
+                self.readings.unavailable |= {meter.metric: "another rank cannot measure it" for meter in meters}
+                return
+            started = time.monotonic()
+            self.call()
+            self.readings.stop(meters)
+            spent += time.monotonic() - started
+            if ranks.all_agree(spent > _ENOUGH_METERED_SECONDS):
+                return
