@@ -21,16 +21,17 @@ def prepare(*overrides):
     """The peak in bytes while it calibrated, and the facts of the file that it made."""
     from steadybench.compose.composer import Composer
     from steadybench.engines.onnxruntime import quantize
-    from steadybench.measure import memory
+    from steadybench.measure.meters import ResidentPeak
     from steadybench.measure.session import Session
     from steadybench.scenarios.inference import Inference
 
     calibrate, peaks = quantize.calibrate, [None]
 
     def watched(*arguments):
-        memory.reset_resident_peak()
+        meter = ResidentPeak(owns_process=False)
+        meter.start()
         found = calibrate(*arguments)
-        peaks.append(memory.resident_peak())
+        peaks.append(meter.stop())
         return found
 
     quantize.calibrate = watched

@@ -99,7 +99,7 @@ def command(tmp_path):
 def live():
     """A started scenario in this process, on the CPU, for looking at the model itself.
 
-    `.backend.model` is the model, `.call()` makes the workload's call, and `.finish()` gives the rank's record.
+    `.engine.model` is the model, `.call()` makes the workload's call, and `.finish()` gives the rank's record.
     Starting another ends the one before.
     """
     with ExitStack() as stack:

@@ -9,7 +9,7 @@ import transformers
 from support.commands import QUICK
 from support.started import FORWARD
 
-from steadybench.measure.clocks import CudaClock
+from steadybench.engines.pytorch.clocks import CudaClock
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20

@@ -9,8 +9,9 @@ from support import records
 from support.commands import warning
 
 from steadybench.analysis import metrics, warnings
+from steadybench.engines.pytorch.clocks import CudaClock
 from steadybench.measure import loop as measure
-from steadybench.measure.clocks import Clock, CudaClock
+from steadybench.measure.clocks import Clock
 
 
 class Time:

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support.commands import QUICK, warning
 
-from steadybench.measure import memory
+from steadybench.measure import meters
 from steadybench.system import cgroup, cpu, environment
 
 
@@ -82,7 +82,7 @@ def test_a_really_busy_machine_is_noticed(bench, known):
 
 
 def test_a_probe_that_cannot_work_says_why(live, llama, monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "CLEAR_REFS", tmp_path / "absent" / "clear_refs")
+    monkeypatch.setattr(meters, "CLEAR_REFS", tmp_path / "absent" / "clear_refs")
     record = live(f"backend.model={llama}", "scenario.new_tokens=2").finish()
     assert "memory.working" not in record["memory"]
     assert "reset its peak" in record["unavailable"]["memory.working"]

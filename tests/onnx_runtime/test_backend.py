@@ -41,7 +41,7 @@ def test_a_higher_level_fuses_operators_and_keeps_the_outputs(ort, tmp_path):
     found = {}
     for level in (0, 99):
         scenario = ort(f"backend.optimization_level={level}")
-        operators = scenario.engine.own_profile(tmp_path / "trace.json")
+        operators = scenario.engine.profile(scenario.call, tmp_path / "trace.json")
         found[level] = sum(operator["calls"] for operator in operators), logits(scenario)
         assert scenario.engine.effective()["optimization_level"] == level
     assert found[99][0] < 0.7 * found[0][0]
@@ -182,4 +182,4 @@ def test_what_the_cuda_path_asks_of_the_library_works_on_the_cpu(ort):
     (part, *_) = session.get_provider_graph_assignment_info()
     assert part.ep_name == sessions.CPU and part.get_nodes()[0].op_type
     binding = sessions.on_device(session, backend._arrays, torch.device("cpu"))()
-    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], backend.bind()()[0])
+    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], backend.forward()()[0])

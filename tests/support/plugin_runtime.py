@@ -3,11 +3,10 @@
 import time
 
 import torch
+from steadybench.runtime.backends.base import Backend
 
-from steadybench.measure.engine import Engine
 
-
-class Nap(Engine):
+class Nap(Backend):
     def prepare(self):
         self.seconds = self.session.experiment.backend.seconds
 

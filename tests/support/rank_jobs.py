@@ -44,10 +44,10 @@ def finish(session):
 
 def fail_on(session, rank, fault):
     """The other ranks wait for this one in a collective."""
-    if session.scenario.ranks.rank == rank:
+    if session.ranks.rank == rank:
         time.sleep(0.1)
         known_model._misbehave(fault)
-    session.scenario.ranks.start_together()
+    session.ranks.start_together()
 
 
 def hold(session, mib, seconds):

@@ -45,8 +45,9 @@ class BackendConfig(Group):
 
     prefix: ClassVar[str] = "backend."
     default_choice: ClassVar[str] = "pytorch"
-    implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
-    distribution: ClassVar[str]  # the package whose version `version` is
+    implementation: ClassVar[str]  # the dotted path of its Engine, which only a worker imports
+    distribution: ClassVar[str | None] = None  # the package whose version `version` is
+    quantizations: ClassVar[tuple[str, ...]] = ()  # the choices of that group which it can run
     reads_onnx: ClassVar[bool] = False
 
     model: str | None = option(
@@ -92,8 +93,18 @@ class BackendConfig(Group):
     def random_weights(self) -> bool:
         return False
 
+    def engine_for(self, experiment: "Experiment") -> str:
+        return self.implementation
+
+    def own_code_keys(self) -> tuple[str, ...]:
+        """Those of its keys that apply to model=custom."""
+        raise Unsupported(
+            f"backend={self.name} cannot run model=custom. Use backend=pytorch for a module, or backend=python for "
+            "any callable."
+        )
+
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
-        """What only some of this engine's points import, at a cost of a second or more. A fork server does it once."""
+        """What this engine's point imports beyond its model's libraries. A fork server does it once."""
         return ()
 
     @property

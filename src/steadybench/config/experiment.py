@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from steadybench.config import evaluation, llama, onnx, starcoder2, torchrun  # noqa: F401  (each registers its choices)
+from steadybench.config import custom, evaluation, llama, onnx, starcoder2, torchrun  # noqa: F401  (each adds its choices)
 from steadybench.config.backend import BackendConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
 from steadybench.config.model import ModelConfig, PretrainedConfig
@@ -158,11 +158,12 @@ class Experiment(Section):
         if os.path.isfile(os.path.join(model := settings.get("model.name_or_path", ""), "config.json")) and model:
             settings["model.name_or_path"] = os.path.abspath(model)  # one folder is one model, however it is reached
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-        parts = [os.path.basename(str(settings.get("model.name_or_path", self.model.name)))[:40]]
+        model = settings.get("model.name_or_path") or settings.get("model.factory") or self.model.name
+        parts = [os.path.basename(str(model))[:40]]
         if not isinstance(self.quantization, NoQuantization):
             parts.append(self.quantization.name)
         for key, value in sorted(settings.items(), key=lambda item: "input_shapes" not in item[0]):
-            if key.startswith(("backend.", "scenario.")) and not key.endswith(".name"):
+            if key.startswith(("backend.", "scenario.", "model.kwargs.")) and not key.endswith(".name"):
                 parts.append(str(value) if key == "backend.torch_dtype" else f"{key.rpartition('.')[2]}-{value}")
         return f"{slug('_'.join(parts))}-{digest}"
 

@@ -17,7 +17,17 @@ if TYPE_CHECKING:
 class ModelConfig(Group):
     prefix: ClassVar[str] = "model."
     default_choice: ClassVar[str] = "pretrained"
-    implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
+    # Only a worker imports these.
+    implementation: ClassVar[str]  # the dotted path of the Source of a transformers model
+    subject: ClassVar[str] = "steadybench.hf.subject.TransformersSubject"
+    libraries: ClassVar[tuple[str, ...]] = (  # what all its points need, in any engine
+        "steadybench.hf.subject",
+        "transformers.modeling_utils",
+        "transformers.modeling_layers",
+        "transformers.generation.utils",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
+    )
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
@@ -74,8 +84,8 @@ class PretrainedConfig(ModelConfig):
         if not chosen:
             self.refuse_foreign_keys()
             raise Unsupported(
-                "No model is set. Give backend.model=NAME_OR_FOLDER or a shape such as model=llama_tiny, "
-                "or try: bench --config-name=llama_bnb"
+                "No model is set. Give backend.model=NAME_OR_FOLDER, a shape such as model=llama_tiny, or your own "
+                "code as model=custom model.factory=FILE.py:NAME. Or try: bench --config-name=llama_bnb"
             )
         chosen = os.path.expanduser(chosen)
         backend.model = self.name_or_path = chosen.rstrip("/") or chosen

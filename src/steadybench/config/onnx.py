@@ -72,6 +72,7 @@ class OnnxRuntimeConfig(BackendConfig):
     """Exports a transformers model to ONNX in float32, or takes a ready file, and runs it in ONNX Runtime."""
 
     implementation: ClassVar[str] = "steadybench.engines.onnxruntime.engine.OnnxRuntimeEngine"
+    quantizations: ClassVar[tuple[str, ...]] = ("onnx_dynamic", "onnx_static")
     reads_onnx: ClassVar[bool] = True
 
     _target_: str = "steadybench.config.onnx.OnnxRuntimeConfig"

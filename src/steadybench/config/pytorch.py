@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from steadybench.config.custom import CustomConfig
 from steadybench.config.parallel import ParallelOptions
 from steadybench.config.placement import device_for, device_map
 from steadybench.config.quantization import BnbConfig
@@ -50,10 +51,11 @@ def _compile_arguments(given: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(kw_only=True)
 class PyTorchConfig(ParallelOptions):
-    """Runs a transformers model in PyTorch."""
+    """Runs a transformers model, or a module of your own, in PyTorch."""
 
     implementation: ClassVar[str] = "steadybench.engines.pytorch.engine.PyTorchEngine"
-    distribution: ClassVar[str] = "torch"
+    distribution: ClassVar[str | None] = "torch"
+    quantizations: ClassVar[tuple[str, ...]] = ("bnb_8bit", "bnb_4bit", "bnb_nf4")
 
     _target_: str = "steadybench.config.pytorch.PyTorchConfig"
     name: str = "pytorch"
@@ -126,7 +128,18 @@ class PyTorchConfig(ParallelOptions):
 
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
         needs = {BNB_INTERNALS: isinstance(experiment.quantization, BnbConfig), "peft": self.peft_type}
-        return tuple(name for name, needed in needs.items() if needed)
+        return self.engine_for(experiment).rpartition(".")[0], *(name for name, needed in needs.items() if needed)
+
+    def engine_for(self, experiment: "Experiment") -> str:
+        is_own = isinstance(experiment.model, CustomConfig)
+        return "steadybench.engines.pytorch.own_module.OwnModuleEngine" if is_own else self.implementation
+
+    def own_code_keys(self) -> tuple[str, ...]:
+        return (
+            *("device", "device_ids", "seed", "version", "intra_op_num_threads", "inter_op_num_threads"),
+            *("torch_dtype", "eval_mode", "allow_tf32", "autocast_enabled", "autocast_dtype", "quantization_config"),
+            *("torch_compile", "torch_compile_target", "torch_compile_config"),
+        )
 
     def resolve(self) -> Iterator[Notice]:
         for argument in [name for name in _FROM_MODEL_KWARGS if name in self.model_kwargs]:

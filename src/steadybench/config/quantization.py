@@ -12,7 +12,6 @@ from steadybench.core.result import Notice
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
 
-_CHOICES = {"pytorch": "bnb_8bit, bnb_4bit or bnb_nf4", "onnxruntime": "onnx_dynamic or onnx_static"}
 _FLOATS = dtype("float32", "float16", "bfloat16")
 
 
@@ -20,15 +19,16 @@ _FLOATS = dtype("float32", "float16", "bfloat16")
 class QuantizationConfig(Group):
     prefix: ClassVar[str] = "quantization."
     default_choice: ClassVar[str] = "none"
-    backend: ClassVar[str | None] = None  # the one backend that can run it
+    backend: ClassVar[str | None] = None  # the backend that it was made for
     device: ClassVar[str | None] = None  # the one device that can, which is then the default
 
     def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
-        chosen = type(experiment.backend).name
-        if self.backend not in (None, chosen) and chosen in _CHOICES:
+        chosen, offered = type(experiment.backend).name, experiment.backend.quantizations
+        if self.backend not in (None, chosen) and not any(name.startswith(type(self).name) for name in offered):
+            *others, last = offered or ["none"]
             raise Unsupported(
                 f"quantization={self.name} does not run on backend={chosen}. Use backend={self.backend}, or "
-                f"quantization={_CHOICES[chosen]}."
+                f"quantization={', '.join(others) + ' or ' if others else ''}{last}."
             )
         yield from ()
 

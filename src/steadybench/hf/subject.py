@@ -28,7 +28,6 @@ class TransformersSubject(Subject):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.source: Source = locate(session.experiment.model.implementation)(session)
-        self._data_files = fingerprint.of_experiment(session)
 
     @cached_property
     def task(self) -> Task:
@@ -38,12 +37,17 @@ class TransformersSubject(Subject):
         return choose_task(self.source, spec.task)
 
     def identity(self) -> dict[str, Any]:
-        data = {"data_files": self._data_files} if self._data_files else {}
-        return {"model_files": self.source.fingerprint()} | data
+        data = fingerprint.of_experiment(self.session)
+        return {"model_files": self.source.fingerprint()} | ({"data_files": data} if data else {})
 
     def resolved(self) -> dict[str, Any]:
         model_type = self.source.config.model_type
-        return {"task": self.task.name, "processor": self._processor, "library": "transformers", "model_type": model_type}
+        return {
+            "task": self.task.name,
+            "processor": self._processor,
+            "library": "transformers",
+            "model_type": model_type,
+        }
 
     def module(self) -> Any:
         self.source.fetch()

@@ -20,18 +20,9 @@ from typing import NoReturn, Self
 from steadybench.launchers import keeper
 from steadybench.launchers.channel import Channel
 from steadybench.launchers.interpreter import Interpreter
-from steadybench.launchers.worker import importing
+from steadybench.measure.session import importing
 from steadybench.system import environment
 
-_IMPORTS = (
-    "steadybench.scenarios.inference",
-    "steadybench.engines.pytorch.engine",
-    "transformers.modeling_utils",
-    "transformers.modeling_layers",
-    "transformers.generation.utils",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.auto.tokenization_auto",
-)
 _START_SECONDS = 600
 _WORKER, _BRANCH = b"w", b"b"
 
@@ -56,7 +47,7 @@ class ForkServer:
         with theirs, open(os.devnull, "wb") as nowhere:
             return cls(ours, interpreter.start(f"{__name__}.serve", [theirs.fileno()], nowhere.fileno()))
 
-    def wait_until_ready(self, imports: Sequence[str] = _IMPORTS) -> None:
+    def wait_until_ready(self, imports: Sequence[str]) -> None:
         try:
             self._control.send(imports)
             self._control.receive(time.monotonic() + _START_SECONDS)
@@ -142,8 +133,8 @@ def _import_libraries(names: Sequence[str]) -> None:
 
 def _cuda_survives_fork() -> bool:
     """Tried in a child, because an import that started CUDA leaves no other reliable trace."""
-    torch = sys.modules["torch"]
-    if not torch.version.cuda or torch.cuda.device_count() == 0:
+    torch = sys.modules.get("torch")
+    if not torch or not torch.version.cuda or torch.cuda.device_count() == 0:
         return True
     pid = os.fork()
     if pid == 0:

@@ -66,7 +66,7 @@ class InlineWorker(Worker):
                 return [json.loads(json.dumps(locate(job)(self.session, **arguments)))]
             except Exception as error:
                 traceback.print_exc()
-                raise worker.failure_from(error) from error
+                raise worker.failure_from(error, self.session) from error
 
     def close(self, gently: bool) -> None:
         self.session.cleanup.close()

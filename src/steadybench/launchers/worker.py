@@ -5,24 +5,22 @@ A job is a function that takes the session and returns JSON data. The parent nam
 
 import errno
 import faulthandler
-import gc
 import logging
 import os
 import re
-import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+from steadybench.config.custom import CustomConfig
 from steadybench.config.experiment import Experiment
-from steadybench.config.schema import locate
 from steadybench.core import cache  # noqa: F401  (it notes the first working folder)
 from steadybench.core.errors import ConfigError, PointFailure, missing_package
 from steadybench.core.result import Rank
 from steadybench.launchers.channel import Channel
 from steadybench.launchers.memory_limit import MemoryLimit
+from steadybench.measure.engine import Subject
+from steadybench.measure.own_code import their_traceback
 from steadybench.measure.session import Progress, Session
 from steadybench.system import environment
 
@@ -31,48 +29,30 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-@contextmanager
-def importing() -> Iterator[None]:
-    """What imports make is almost never garbage, and scanning it takes a seventh of their time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _locate(session: Session, path: str) -> Any:
-    if not session.owns_process or path.rpartition(".")[0] in sys.modules:
-        return locate(path)
-    with importing():
-        return locate(path)
-
-
 def trial(session: Session) -> Rank:
     """Job: one trial, start to finish."""
-    session.scenario = _locate(session, session.experiment.scenario.implementation)(session)
+    session.scenario = session.locate(session.experiment.scenario.implementation)(session)
     record: Rank = session.scenario.run()
     return record
 
 
 def surroundings(session: Session) -> dict[str, Any]:
     """Job: the environment that a trial would record now. It loads no model."""
-    source = _locate(session, session.experiment.model.implementation)(session)
-    data = locate("steadybench.hf.data.fingerprint.of_experiment")(session)
-    return environment.describe() | {"model_files": source.fingerprint(), "data_files": data}
+    subject: Subject = session.locate(session.experiment.model.subject)(session)
+    return environment.describe() | subject.identity()
 
 
 def aside(session: Session, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Job: another worker's errand. Its warnings go back with its answer."""
-    return {"answer": _locate(session, name)(session, **arguments), "warnings": session.warnings}
+    return {"answer": session.locate(name)(session, **arguments), "warnings": session.warnings}
 
 
-def failure_from(error: BaseException) -> PointFailure:
+def failure_from(error: BaseException, session: Session | None = None) -> PointFailure:
     """An exception as the status and message of a point."""
     if isinstance(error, PointFailure):
         return error
-    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+    theirs = session and isinstance(session.experiment.model, CustomConfig) and their_traceback(error)
+    if not theirs and isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
         error = missing_package("The worker's environment", error.name)
     if isinstance(error, ConfigError):
         return PointFailure(str(error), "unsupported")
@@ -82,7 +62,7 @@ def failure_from(error: BaseException) -> PointFailure:
         return PointFailure(
             f"Out of memory ({cause}). Use a smaller batch, length or dtype, or quantize.", "out_of_memory"
         )
-    return PointFailure(f"{cause}. The traceback is in the worker's log.")
+    return PointFailure(f"Your code failed.\n{theirs}" if theirs else f"{cause}. The traceback is in the worker's log.")
 
 
 class _FirstTimeOnly(logging.Filter):
@@ -146,7 +126,7 @@ class _Service:
     def answer(self, request: dict[str, Any]) -> None:
         try:
             session = self.session = self.session or self._open()
-            answer = _locate(session, request["job"])(session, **request["arguments"])
+            answer = session.locate(request["job"])(session, **request["arguments"])
             if self._limit:
                 self._limit.check()
             if getattr(session.experiment.launcher, "device_isolation", False):
@@ -154,7 +134,7 @@ class _Service:
             self._send({"answer": answer})
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            failure = failure_from(error)
+            failure = failure_from(error, self.session)
             self._fail(self._limit.explain(failure) if self._limit else failure)
 
 

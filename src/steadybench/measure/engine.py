@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -59,9 +60,9 @@ class Subject(ABC):
     @abstractmethod
     def workload(self, config: InferenceConfig) -> Workload: ...
 
-    @abstractmethod
     def module(self) -> Any:
-        """The plain `torch.nn.Module`, in float32 and in evaluation mode, for an engine that converts it."""
+        """The plain transformers model, in float32 and in evaluation mode, for an engine that converts it."""
+        raise Unsupported(f"model={self.session.experiment.model.name} is no transformers model.")
 
     def resolved(self) -> dict[str, Any]:
         """The backend keys that it has inferred."""
@@ -71,8 +72,9 @@ class Subject(ABC):
         """The first call has failed. Raise Unsupported if a setting is the cause."""
         return
 
+    @abstractmethod
     def drift(self, workload: Workload, config: InferenceConfig) -> Scoring:
-        raise Unsupported(f"scenario.drift does not apply to model={self.session.experiment.model.name}. Remove it.")
+        """Before the load: make sure of the float32 reference."""
 
     def exam(self, config: EvaluationConfig) -> tuple[Workload, Scoring]:
         """The first batch of the labelled data, and what scores all of it."""
@@ -89,7 +91,11 @@ class Engine(ABC):
         self.session = session
         self.subject = subject
         self.workload = workload
-        self.config: Any = session.experiment.backend
+
+    @cached_property
+    def config(self) -> Any:
+        """Its keys: an instance of its own BackendConfig."""
+        return self.session.experiment.backend
 
     @classmethod
     def claim(cls, session: Session) -> None:

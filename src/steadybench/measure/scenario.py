@@ -54,11 +54,10 @@ class Scenario(ABC):
         session.report(Progress("reading the model", stage=Stage.READING))
         subject: Subject = session.locate(experiment.model.subject)(session)
         self.engine = engine_class(session, subject, self._workload(subject))
-        self.engine.prepare()
         self._environment |= subject.identity()
-        self._resolved = subject.resolved() | {"version": version}
-        if "device" not in spec.refused_keys:
-            self._resolved["device"] = spec.device or session.device.partition(":")[0]
+        self.engine.prepare()
+        device = spec.device or session.device.partition(":")[0]
+        self._resolved = subject.resolved() | {"version": version, "device": device}
 
     def _load(self) -> None:
         session, engine = self.session, self.engine

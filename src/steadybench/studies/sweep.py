@@ -104,7 +104,7 @@ class Runner:
         """Whatever becomes of the profile, the trial's samples stand."""
         where = {"folder": str(folder.path.absolute()), "name": store.unused_name("trace", time.time())}
         try:
-            profiles = self._bench.ask(entrant, "steadybench.engines.pytorch.profile.take", **where)
+            profiles = self._bench.ask(entrant, "steadybench.measure.turns.profile", **where)
         except PointFailure as failure:
             message = redact.scrub(f"The point was measured, but it has no profile. {failure}")
             trial["ranks"][0]["warnings"].append({"code": "no_profile", "message": message})

@@ -14,8 +14,8 @@ from steadybench.config.pytorch import BNB_INTERNALS
 from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import BITSANDBYTES
 from steadybench.core.errors import Unsupported
-from steadybench.engines.pytorch.outline import matching, outline, require
-from steadybench.engines.pytorch.step import Step
+from steadybench.engines.pytorch.outline import matching, outline
+from steadybench.engines.pytorch.step import Step, require
 from steadybench.hf.models import internals
 
 

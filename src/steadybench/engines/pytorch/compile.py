@@ -9,7 +9,6 @@ from torch import nn
 
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch import dynamo
-from steadybench.engines.pytorch.parts import called_by_generate
 from steadybench.engines.pytorch.step import Step
 
 # Older checkpoints ask for `hybrid`, which generate takes for its default.
@@ -88,7 +87,7 @@ class Compile(Step):
                 f"backend.torch_compile_target=regions finds no repeated block in {type(base).__name__}. Use forward."
             )
         if self.engine.workload.method == "generate":
-            return called_by_generate(base, self.engine.workload)
+            return self.engine.called_by_generate
         return [model if self.config.torch_compile_target == "model" else base]
 
     @contextmanager

@@ -8,7 +8,7 @@ import torch
 
 from steadybench.engines.pytorch.generation import Generation
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
-from steadybench.engines.pytorch.parts import stepping
+from steadybench.engines.pytorch.parts import called_by_generate, stepping
 from steadybench.engines.pytorch.steps import STEPS
 from steadybench.hf.subject import TransformersSubject
 from steadybench.measure.engine import Arrays, Tokens, Workload
@@ -26,6 +26,10 @@ class PyTorchEngine(ModuleEngine):
     @property
     def stepping(self) -> Any:
         return stepping(self.base, self.workload)
+
+    @property
+    def called_by_generate(self) -> list[Any]:
+        return called_by_generate(self.base, self.workload)
 
     def prepare(self) -> None:
         super().prepare()

@@ -95,7 +95,7 @@ class ModuleEngine(TorchEngine):
         with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
             call()
         profiler.export_chrome_trace(str(trace))
-        # A kernel's time is listed under its operator too. The kernels alone also cover those that no operator launched.
+        # A kernel's time is listed under its operator too. Kernels alone also cover those that no operator launched.
         return [
             Operator(
                 name=event.key,

@@ -1,30 +1,16 @@
-"""Checking options before anything is loaded: their packages, their keys, and the model's modules without weights."""
+"""The model's modules without their weights, for checking options before anything is loaded."""
 
 import copy
-import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from steadybench.core.errors import Unsupported, missing_package, suggest
+from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.models import internals
 
 if TYPE_CHECKING:
     from steadybench.engines.pytorch.engine import PyTorchEngine
-
-
-def require(module: str, needed_by: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise missing_package(needed_by, package) from None
-
-
-def refuse_unknown(key: str, given: Iterable[str], known: list[str], owner: str = "") -> None:
-    for name in given:
-        if name not in known:
-            raise Unsupported(f"Unknown key {key}.{name}{owner and f' for {owner}'}. {suggest(name, known, 'keys')}")
 
 
 def outline(engine: "PyTorchEngine", attention: str | None = None) -> Any:

@@ -1,16 +1,13 @@
 """Quantization by any method that transformers knows, other than bitsandbytes."""
 
 import importlib
-import inspect
 from typing import Any
-
-import torch
 
 from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import BITSANDBYTES
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.engines.pytorch.outline import refuse_unknown, require
-from steadybench.engines.pytorch.step import Step
+from steadybench.engines.pytorch import torchao
+from steadybench.engines.pytorch.step import Step, arguments_of, refuse_unknown, require
 from steadybench.hf.models import census, internals
 
 KEY = "backend.quantization_config"
@@ -27,35 +24,13 @@ _PACKAGES = {
 }
 
 
-def _arguments_of(cls: Any) -> list[str]:
-    parameters = inspect.signature(cls).parameters.values()
-    return [item.name for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)]
-
-
-def _plain(name: str) -> str:
-    return name.replace("_", "").lower().removesuffix("config")
-
-
 def _torchao_config(config_class: Any, settings: dict[str, Any]) -> Any:
     """transformers wants an object as `quant_type`. A config names its class, and gives its arguments alongside."""
-    own, name = _arguments_of(config_class), settings.get("quant_type")
+    own, name = arguments_of(config_class), settings.get("quant_type")
     if isinstance(name, dict):  # as a checkpoint's config.json has it
         refuse_unknown(KEY, settings, own)
         return config_class.from_dict(settings)
-    base = importlib.import_module("torchao.core.config").AOBaseConfig
-    library = importlib.import_module("torchao.quantization")
-    members = vars(library).items()
-    kinds = {key: cls for key, cls in members if isinstance(cls, type) and issubclass(cls, base) and cls is not base}
-    kind = next((cls for key, cls in kinds.items() if _plain(key) == _plain(str(name))), None)
-    if kind is None:
-        raise Unsupported(f"{KEY}.quant_type must name a config class of torchao. {suggest(name, sorted(kinds))}")
-    settings.update(settings.pop("quant_type_kwargs", None) or {})
-    if "group_size" in settings and "granularity" in _arguments_of(kind):
-        settings["granularity"] = library.PerGroup(settings.pop("group_size"))
-    refuse_unknown(KEY, settings, own + _arguments_of(kind))
-    arguments = {key: value for key, value in settings.items() if key not in own}
-    dtypes = {key: getattr(torch, str(value)) for key, value in arguments.items() if key.endswith("_dtype") and value}
-    quant_type = kind(**arguments | dtypes)
+    quant_type = torchao.recipe(settings, own)
     return config_class(**{key: value for key, value in settings.items() if key in own} | {"quant_type": quant_type})
 
 
@@ -82,7 +57,7 @@ class QuantMethod(Step):
             config = _torchao_config(classes[method], settings)
             importlib.import_module("transformers.integrations.torchao")
         else:
-            refuse_unknown(KEY, settings, _arguments_of(classes[method]))  # the class would drop them
+            refuse_unknown(KEY, settings, arguments_of(classes[method]))  # the class would drop them
             config = classes[method](**settings)
         if stored:
             self._check_stored(method, stored)

@@ -1,11 +1,33 @@
-"""The shape of one PyTorch option."""
+"""The shape of one PyTorch option, and the checks that several share."""
 
-from collections.abc import Callable
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from steadybench.core.errors import Unsupported, missing_package, suggest
+
 if TYPE_CHECKING:
     from steadybench.engines.pytorch.engine import PyTorchEngine
+
+
+def require(module: str, needed_by: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise missing_package(needed_by, package) from None
+
+
+def refuse_unknown(key: str, given: Iterable[str], known: list[str], owner: str = "") -> None:
+    for name in given:
+        if name not in known:
+            raise Unsupported(f"Unknown key {key}.{name}{owner and f' for {owner}'}. {suggest(name, known, 'keys')}")
+
+
+def arguments_of(cls: Any) -> list[str]:
+    parameters = inspect.signature(cls).parameters.values()
+    return [item.name for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)]
 
 
 class Step:

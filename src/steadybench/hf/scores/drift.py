@@ -87,8 +87,7 @@ def make_reference(session: Session, folder: str, count: int) -> None:
             predictions, has_classes = _main(outputs, saved["positions"])
         if not predictions.isfinite().all():
             raise Unsupported(
-                f"scenario.drift has no reference: {session.experiment.backend.model} gives NaN or infinity in float32 too. "
-                "Check the checkpoint."
+                "scenario.drift has no reference: the model gives NaN or infinity in float32 too. Check the checkpoint."
             )
         _save(path, summary(predictions, has_classes))
 

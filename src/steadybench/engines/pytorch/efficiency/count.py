@@ -6,7 +6,6 @@ from statistics import mean
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from steadybench.engines.pytorch.efficiency.counter import Tally, WorkCounter
 from steadybench.engines.pytorch.sizes import kv
@@ -20,8 +19,8 @@ class _SeenEnough(Exception):
     pass
 
 
-class _TwoTokens(StoppingCriteria):
-    """Parts prefill from decoding where the clock does. Asking for fewer tokens would change a static cache."""
+class _TwoTokens:
+    """A stopping rule that parts prefill from decoding as the clock does. Fewer tokens would change a static cache."""
 
     def __init__(self, counter: WorkCounter) -> None:
         self._counter = counter
@@ -74,10 +73,10 @@ def count(model: Any, call: Callable[..., Any], new_tokens: int | None) -> tuple
             if not isinstance(layer, torch.nn.Embedding):
                 _require_products(layer, counter, hooks)
         for module in model.modules() if new_tokens else ():
-            if isinstance(module, PreTrainedModel):
+            if hasattr(module, "can_generate"):  # a transformers model, which the user's module need not import
                 hooks.enter_context(module.register_forward_hook(keep_cache))
         with torch.compiler.set_stance("force_eager"), suppress(_SeenEnough), counter:
-            call(**{"stopping_criteria": StoppingCriteriaList([marks])} if new_tokens else {})
+            call(**{"stopping_criteria": [marks]} if new_tokens else {})
     tallies = (
         dict(zip(("prefill", "decode"), marks.tallies, strict=False)) if new_tokens else {"forward": counter.tally}
     )

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from steadybench.measure.clocks import Clock, clock_for
+from steadybench.engines.pytorch.clocks import clock_for
+from steadybench.measure.clocks import Clock
 from steadybench.measure.session import Session
 from steadybench.system import caches
 from steadybench.system.cpu import CpuWatch

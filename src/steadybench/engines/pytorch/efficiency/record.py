@@ -4,7 +4,6 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
-from steadybench.config.pytorch import PyTorchConfig
 from steadybench.core import samples
 from steadybench.core.errors import PointFailure
 from steadybench.core.result import Rank
@@ -13,7 +12,7 @@ from steadybench.engines.pytorch.efficiency.count import count
 from steadybench.engines.pytorch.sizes.unknown import Unknown, because
 
 if TYPE_CHECKING:
-    from steadybench.scenarios.inference import Inference
+    from steadybench.engines.pytorch.module import ModuleEngine
 
 _DEEPSPEED_KERNELS = ("replace_with_kernel_inject", "kernel_inject", "enable_cuda_graph")
 _RATES = ("efficiency.flops", "efficiency.bandwidth")
@@ -24,27 +23,24 @@ _BEYOND_THE_PROBE = {
 }
 
 
-def record_work(scenario: "Inference", record: Rank) -> None:
+def record_work(engine: "ModuleEngine", record: Rank) -> None:
     """Whatever goes wrong here becomes the reason why a metric is unavailable. The point stands."""
-    if not record["calls"]:
-        return
-    reason = _obstacle(scenario, record)
+    reason = _obstacle(engine, record)
     # The count makes a call, and a split model's call needs every rank.
-    if not scenario.ranks.all_agree(reason is None):
+    if not engine.session.ranks.all_agree(reason is None):
         _withhold(record, reason or "another rank cannot count its work", *_RATES, *_SHARES.values())
         return
     try:
-        engine: Any = scenario.engine
-        record["work"], reason = count(engine.model, scenario.call, record["first_call"].get("new_tokens"))
+        record["work"], reason = count(engine.model, engine.bind(), record["first_call"].get("new_tokens"))
         _name_dtypes(record["work"], record["effective"]["tf32"])
         if reason:
             _withhold(record, reason, "efficiency.bandwidth", "efficiency.mbu")
     except Exception as error:
         _withhold(record, _explained(error, "counting the work"), *_RATES, *_SHARES.values())
-    scenario.ranks.start_together()  # no rank computes while another probes
+    engine.session.ranks.start_together()  # no rank computes while another probes
     try:
         if "work" in record:
-            _add_limits(scenario, record)
+            _add_limits(engine, record)
     except Exception as error:
         _withhold(record, _explained(error, "the probe of this machine's limits"), *_SHARES.values())
 
@@ -62,11 +58,9 @@ def _explained(error: Exception, step: str) -> str:
     return f"{step} failed ({because(error)})"
 
 
-def _obstacle(scenario: "Inference", record: Rank) -> str | None:
-    spec, effective = scenario.session.experiment.backend, record["effective"]
-    if not isinstance(spec, PyTorchConfig):
-        return f"the work is counted from PyTorch's operators, and the backend is {spec.name}"
-    if effective["attention"] not in (None, "eager", "sdpa"):
+def _obstacle(engine: "ModuleEngine", record: Rank) -> str | None:
+    spec, effective = engine.config, record["effective"]
+    if effective.get("attention") not in (None, "eager", "sdpa"):
         return f"the work inside {effective['attention']} cannot be counted"
     if spec.deepspeed_inference and any(spec.deepspeed_inference_config.get(key) for key in _DEEPSPEED_KERNELS):
         return "the work inside DeepSpeed's own kernels cannot be counted"
@@ -77,9 +71,9 @@ def _obstacle(scenario: "Inference", record: Rank) -> str | None:
     return None
 
 
-def _add_limits(scenario: "Inference", record: Rank) -> None:
-    session, work = scenario.session, record["work"]
-    device, *others = scenario.engine.devices()
+def _add_limits(engine: "ModuleEngine", record: Rank) -> None:
+    session, work = engine.session, record["work"]
+    device, *others = engine.devices()
     if others:
         raise Unknown("the model is spread over several devices, which take turns")
     # Ranks on one CPU share its cores, its caches and its memory.

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
-from transformers import cache_utils
 
 from steadybench.engines.pytorch.sizes.unknown import Unknown
 
@@ -33,6 +32,8 @@ def layers(cache: Any, cross: bool = False) -> list[Layer]:
     """Raises Unknown for a cache whose growth cannot be told from its tensors."""
     if cache is None:
         return []
+    from transformers import cache_utils  # not at the top: the user's own module is counted without transformers
+
     if isinstance(cache, cache_utils.EncoderDecoderCache):
         return layers(cache.self_attention_cache) + layers(cache.cross_attention_cache, cross=True)
     if isinstance(cache, cache_utils.QuantizedCache):

@@ -12,16 +12,15 @@ import torch
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
-from steadybench.config.schema import locate
 from steadybench.engines.pytorch.compile import GROWING_CACHES
 from steadybench.engines.pytorch.engine import PyTorchEngine
 from steadybench.engines.pytorch.outline import outline
 from steadybench.engines.pytorch.sizes import kv, trace, weights
 from steadybench.engines.pytorch.sizes.unknown import Unknown, because
+from steadybench.hf.subject import TransformersSubject
 from steadybench.hf.tasks import text
 from steadybench.hf.tasks.context import text_part
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
-from steadybench.hf.tasks.registry import choose_task
 from steadybench.measure.engine import Workload
 from steadybench.measure.session import Session
 
@@ -60,17 +59,15 @@ class Shape:
     """It keeps figures and not outlines, so that a sweep over many models stays small."""
 
     def __init__(self, session: Session) -> None:
-        self.source = locate(session.experiment.model.implementation)(session)
-        self.task = choose_task(self.source, session.experiment.backend.task)
+        self._subject = TransformersSubject(session)
+        self.source, self.task = self._subject.source, self._subject.task
         self._class = self.source.model_class(self.task.auto_class)
         self.config = self.source.config_for(self._class)
         self._memo = Memo()
         self.outline: Any = None  # the owner drops it when another model's turn comes
 
     def _engine(self, session: Session, device: str = "cpu") -> PyTorchEngine:
-        engine = PyTorchEngine(session, self.source, self.task, Workload("forward", {}, {}), torch.device(device))
-        engine.model_class = self._class
-        return engine
+        return PyTorchEngine(replace(session, device=device), self._subject, Workload())
 
     def _model(self, session: Session) -> Any:
         self.outline = self.outline or outline(self._engine(session))

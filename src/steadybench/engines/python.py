@@ -1,0 +1,30 @@
+"""Times any callable. It imports no ML library."""
+
+from collections.abc import Callable
+from typing import Any
+
+from steadybench.core.errors import Unsupported
+from steadybench.measure.engine import Engine
+from steadybench.measure.own_code import OwnCode
+
+
+class PythonEngine(Engine):
+    subject: OwnCode
+
+    def prepare(self) -> None:
+        self._factory = self.subject.find_factory()
+
+    def load(self) -> None:
+        self._call: Callable[[], Any] = self._factory()
+        if not callable(self._call):
+            raise Unsupported(
+                f"{self.subject.spec.factory} returned a {type(self._call).__name__}. Under backend=python it must "
+                "return the function to time, which takes no arguments. For (module, inputs), use backend=pytorch."
+            )
+
+    def forward(self) -> Callable[[], Any]:
+        return self._call
+
+    def effective(self) -> dict[str, Any]:
+        """Its device, dtype and threads are its own affair, and cannot be seen from here."""
+        return {"backend": "python"}
