@@ -40,7 +40,7 @@ def with_work(scenario):
     """The record of a started scenario, with its work counted."""
     scenario.measure()
     record = scenario.finish()
-    record_work(scenario, record)
+    record_work(scenario.engine, record)
     return record
 
 
