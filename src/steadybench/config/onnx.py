@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from steadybench.config.backend import BackendConfig
 from steadybench.config.model import PretrainedConfig
 from steadybench.config.onnx_quantization import OnnxQuantization, OnnxStatic
+from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import not_applicable, option
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Notice
@@ -105,8 +106,9 @@ class OnnxRuntimeConfig(BackendConfig):
         yield from super().resolve()
 
     def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
-        self._adopt_file(experiment)
-        if getattr(experiment.scenario, "method", None) == "generate":
+        calls = experiment.scenario if isinstance(experiment.scenario, InferenceConfig) else InferenceConfig()
+        self._adopt_file(experiment, reads_data=calls.drift or experiment.scenario.name == "evaluation")
+        if calls.method == "generate":
             raise Unsupported(NO_GENERATE)
         if self.onnx_file and self.changed("opset"):
             yield not_applicable("backend.opset", "a ready file has an opset of its own")
@@ -117,7 +119,7 @@ class OnnxRuntimeConfig(BackendConfig):
                 raise Unsupported(
                     f"backend.opset={self.opset} lacks the int8 operators. Use {QUANTIZED_OPSET} or later."
                 )
-        kwargs = getattr(experiment.scenario, "forward_kwargs", {})
+        kwargs = calls.forward_kwargs
         if kwargs and self.onnx_file:
             raise Unsupported("scenario.forward_kwargs cannot change a ready .onnx file. Remove them.")
         if kwargs.get("use_cache") or kwargs.get("return_dict") is False:
@@ -126,7 +128,7 @@ class OnnxRuntimeConfig(BackendConfig):
                 f"scenario.forward_kwargs.{key} is refused: an export has named outputs and no cache. Remove it."
             )
 
-    def _adopt_file(self, experiment: "Experiment") -> None:
+    def _adopt_file(self, experiment: "Experiment", reads_data: bool) -> None:
         model = experiment.model
         if self.model_is_onnx:
             assert self.model and isinstance(model, PretrainedConfig)
@@ -140,7 +142,6 @@ class OnnxRuntimeConfig(BackendConfig):
             key = "model.overrides" if isinstance(model, PretrainedConfig) else f"model={model.name}"
             raise Unsupported(f"{key} cannot change the ready file {self.onnx_file}. Remove one of them.")
         alone = self.model == self.onnx_file
-        reads_data = experiment.scenario.name == "evaluation" or getattr(experiment.scenario, "drift", False)
         if alone and (reads_data or isinstance(experiment.quantization, OnnxStatic)):
             raise Unsupported(
                 f"Real examples need the model's config and tokenizer, and there is no config.json beside "

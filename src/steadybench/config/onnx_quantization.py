@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from steadybench.config.dataset import DataKeys, DatasetConfig
+from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.quantization import QuantizationConfig
 from steadybench.config.schema import Section, not_applicable, option
 from steadybench.config.values import at_least, one_of
@@ -158,7 +159,7 @@ class OnnxStatic(OnnxQuantization):
 
     def examples(self, experiment: "Experiment") -> DatasetConfig:
         """The data set to calibrate on."""
-        shared: DatasetConfig | None = getattr(experiment.scenario, "dataset", None)
+        shared = experiment.scenario.dataset if isinstance(experiment.scenario, EvaluationConfig) else None
         if self.dataset.path or not (shared and shared.path):
             return self.dataset
         return replace(shared, **{key: getattr(self.dataset, key) for key in self.dataset.changed()})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from steadybench.config.backend import BackendConfig
 from steadybench.config.quantization import NoQuantization
@@ -13,6 +13,7 @@ from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
+    from steadybench.config.pytorch import PyTorchConfig
 
 # Splitting replaces or wraps the layers that these keys place, replace or wrap themselves.
 _CANNOT_BE_SPLIT = ("device_map", "to_bettertransformer", "peft_type", "quantization_config", "quantization_scheme")
@@ -53,7 +54,7 @@ class ParallelOptions(BackendConfig):
         if self.tp_plan and self.deepspeed_inference:
             raise Unsupported("backend.tp_plan and backend.deepspeed_inference would both split the model. Keep one.")
         key = "backend.tp_plan" if self.tp_plan else "backend.deepspeed_inference"
-        clashes = [f"backend.{name}" for name in _CANNOT_BE_SPLIT if getattr(self, name, None) not in (None, False, {})]
+        clashes = [f"backend.{name}" for name in self.changed(*_CANNOT_BE_SPLIT)]
         if not isinstance(experiment.quantization, NoQuantization):
             clashes.append(f"quantization={experiment.quantization.name}")
         if clashes:
@@ -65,7 +66,7 @@ class ParallelOptions(BackendConfig):
                 "backend.tp_plan needs several ranks, and with one it would split nothing. "
                 "Use launcher=torchrun with launcher.nproc_per_node=2 or more."
             )
-        ours, theirs = getattr(self, "torch_dtype", None), self.deepspeed_inference_config.get("dtype")
+        ours, theirs = cast("PyTorchConfig", self).torch_dtype, self.deepspeed_inference_config.get("dtype")
         if self.deepspeed_inference and theirs and ours not in (None, "auto", theirs):
             raise Unsupported(
                 f"backend.torch_dtype={ours} and backend.deepspeed_inference_config.dtype={theirs} disagree. Keep one."

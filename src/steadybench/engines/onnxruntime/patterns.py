@@ -1,10 +1,14 @@
-"""The parts of a graph that quantize badly, found by their shape. An exporter names nodes as it likes."""
+"""Parts of a graph found by their shape, since names vary: those that quantize badly, and those that can be fused."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import onnx
+from onnxruntime.quantization.onnx_model import ONNXModel
+
 Node = Any
+_DOMAIN = "com.microsoft"
 _FARTHEST = 8  # nodes; no pattern is longer
 
 
@@ -15,6 +19,7 @@ class Wiring:
         self.nodes: list[Node] = list(graph.node)
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.varying = {value.name for value in graph.input} - self.initializers.keys()  # all else is constant
+        self.outputs = {value.name for value in graph.output}
         self._producer = {name: node for node in self.nodes for name in node.output}
         self._consumers: dict[str, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -31,6 +36,10 @@ class Wiring:
 
     def after(self, node: Node) -> list[Node]:
         return [consumer for name in node.output for consumer in self._consumers[name]]
+
+    def only_user(self, node: Node | None, kind: str) -> Node | None:
+        users = self.after(node) if node and self.outputs.isdisjoint(node.output) else []
+        return users[0] if [user.op_type for user in users] == [kind] else None
 
     def has_constant(self, node: Node) -> bool:
         return not self.varying.issuperset(node.input)
@@ -105,3 +114,41 @@ def residual(wiring: Wiring) -> Iterator[Node]:
 
 
 FINDERS = {pattern.__name__: pattern for pattern in (layernorm, gelu, residual, gather, softmax)}
+
+
+def _static(wiring: Wiring, node: Node) -> tuple[list[str], list[Node]] | None:
+    """Where a product goes on to float32 nodes alone, rounding it to 8 bits first would only lose accuracy."""
+    restoring = wiring.only_user(node, "DequantizeLinear")
+    a, a_scale, a_zero, b, b_scale, b_zero = node.input[:6]
+    return ([a, b, a_scale, b_scale, a_zero, b_zero], [restoring]) if restoring else None
+
+
+def _dynamic(wiring: Wiring, node: Node) -> tuple[list[str], list[Node]] | None:
+    """The cast, the scaling and the bias each take a pass over the output, together a fifth of a call."""
+    cast = wiring.only_user(node, "Cast")
+    scaling = wiring.only_user(cast, "Mul")
+    scales = [other for other in wiring.before(scaling) if other.op_type == "Mul"] if scaling else []
+    if not (cast and scaling and len(scales) == 1):
+        return None
+    a, b, a_zero, b_zero = node.input
+    inputs, replaced = [a, b, *scales[0].input, a_zero, b_zero], [scales[0], cast, scaling]
+    if adding := wiring.only_user(scaling, "Add"):
+        (bias,) = set(adding.input) - {scaling.output[0]} or {""}
+        if bias in wiring.initializers and list(wiring.initializers[bias].dims) == wiring.initializers[b].dims[-1:]:
+            return [*inputs, bias], [*replaced, adding]
+    return inputs, replaced
+
+
+def scale_in_products(model: Any) -> None:
+    """Make integer products scale their own 32-bit sums to float32, whatever the optimisation level."""
+    wiring = Wiring(model.graph)
+    for node in wiring.of("QLinearMatMul", "MatMulInteger"):
+        if found := (_static if node.op_type == "QLinearMatMul" else _dynamic)(wiring, node):
+            inputs, replaced = found
+            node.op_type, node.domain = "MatMulIntegerToFloat", _DOMAIN
+            node.input[:], node.output[:] = inputs, replaced[-1].output
+            for other in replaced:
+                model.graph.node.remove(other)
+    if all(entry.domain != _DOMAIN for entry in model.opset_import):
+        model.opset_import.append(onnx.helper.make_opsetid(_DOMAIN, 1))
+    ONNXModel(model).clean_initializers()

@@ -23,8 +23,8 @@ from steadybench.config.onnx import QUANTIZED_OPSET
 from steadybench.config.onnx_quantization import OnnxQuantization, OnnxStatic
 from steadybench.core.errors import Unsupported
 from steadybench.engines.onnxruntime import artifacts, graph
-from steadybench.engines.onnxruntime.calibrate import calibrate
-from steadybench.engines.onnxruntime.products import scale_in_products
+from steadybench.engines.onnxruntime.patterns import scale_in_products
+from steadybench.engines.onnxruntime.ranges import calibrate
 from steadybench.engines.onnxruntime.selection import Selection, tidy
 from steadybench.measure.session import Progress, Session
 

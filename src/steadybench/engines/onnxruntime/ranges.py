@@ -1,13 +1,21 @@
-"""The range of one activation, by each method of calibration. Examples are seen one at a time and not kept.
+"""The range of each activation, from real examples. They are seen one at a time and not kept.
 
 ONNX Runtime's own calibrators hold every activation of every example, and need examples of one length.
 """
 
 import math
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 
-from steadybench.config.onnx_quantization import MOVING_AVERAGE_CONSTANT, PERCENTILE, Calibration
+from steadybench.config.onnx_quantization import MOVING_AVERAGE_CONSTANT, PERCENTILE, Calibration, OnnxStatic
+from steadybench.config.schema import locate
+from steadybench.engines.onnxruntime import graph, sessions
+from steadybench.hf.data import calibration
+from steadybench.hf.tasks.registry import choose_task
+from steadybench.measure.session import Progress, Session
 
 _BINS = 4096
 _STEPS = 255  # between the ends of an 8-bit range
@@ -101,10 +109,44 @@ class Entropy(Histogram):
         return float((p * np.log(p / p.sum() / (q / q.sum()))).sum() / p.sum())
 
 
-def observer(config: Calibration) -> MinMax:
+def _observer(config: Calibration) -> MinMax:
     if config.method == "percentile":
         return Percentile(config.calibration_histogram_percentile or PERCENTILE)
     if config.method == "entropy":
         return Entropy()
     weight = config.calibration_moving_average_constant or MOVING_AVERAGE_CONSTANT
     return MinMax(weight if config.calibration_moving_average else None)
+
+
+def _exposing(path: Path, names: list[str]) -> Any:
+    """A session that also gives these tensors."""
+    model = graph.read(path)
+    present = {value.name for value in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+    exposed = path.with_name("exposed.onnx")  # beside the weights
+    onnx.save(model, exposed)
+    options = sessions.options()
+    # Both would keep a block for each length of example.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    return sessions.start(exposed, options)
+
+
+def calibrate(
+    session: Session, config: OnnxStatic, task: str, path: Path, names: list[str]
+) -> tuple[dict[str, MinMax], int]:
+    """What was seen of each of the named tensors that holds floats, and the number of examples."""
+    source = locate(session.experiment.model.implementation)(session)
+    count, done = config.calibration.num_calibration_samples, 0
+    examples = calibration.batches(
+        session, source, choose_task(source, task), config.examples(session.experiment), count
+    )
+    declared, runtime = graph.describe(path)["inputs"], _exposing(path, names)
+    floats = {output.name for output in runtime.get_outputs() if output.type == "tensor(float)"}
+    seen = {name: _observer(config.calibration) for name in names if name in floats}
+    for inputs in examples:
+        session.report(Progress("calibrating", done, count, f"{done} of {count} examples"))
+        outputs = runtime.run(list(seen), sessions.feed(declared, inputs))
+        for observer, values in zip(seen.values(), outputs, strict=False):
+            observer.see(values)
+        done += 1
+    return seen, done

@@ -43,7 +43,6 @@ class Selection:
         self._static = isinstance(config, OnnxStatic)
         self._operators = [name for name in config.operators_to_quantize if self._static or name in DYNAMIC_OPERATORS]
         self._excluded = {node.name: entry for entry in config.node_exclusion for node in self._matching(entry)}
-        outputs = {value.name for value in graph.output}
         self.nodes = [
             node
             for node in self.wiring.nodes
@@ -51,7 +50,7 @@ class Selection:
             and node.name not in self._excluded
             and not self.wiring.varying.isdisjoint(node.input)
             # The model's answer is not rounded to 256 values. A MatMul there gives floats anyway.
-            and (node.op_type == "MatMul" or not self._static or outputs.isdisjoint(node.output))
+            and (node.op_type == "MatMul" or not self._static or self.wiring.outputs.isdisjoint(node.output))
         ]
 
     def _is(self, node: Node, operator: str) -> bool:

@@ -1,30 +1,83 @@
 """DeepSpeed's inference engine."""
 
+import fcntl
 import importlib
 import importlib.util
 import os
+import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from steadybench.core import swap
-from steadybench.core.errors import Unsupported, missing_package, suggest
-from steadybench.engines.pytorch.deepspeed_ranks import join
+from steadybench.core.errors import PointFailure, Unsupported, missing_package, suggest
 from steadybench.engines.pytorch.parallel import Splitting
-from steadybench.measure.session import Progress
+from steadybench.measure.session import Progress, Session
+from steadybench.system import shared_memory
 
 _ARGUMENTS = "backend.deepspeed_inference_config"
 _GPU_ONLY = ("replace_with_kernel_inject", "enable_cuda_graph", "use_triton")
 # DeepSpeed imports these only as it splits a model, which would put them in the load time.
 _LATE_IMPORTS = ("deepspeed.module_inject.auto_ep_layer", "transformers.models.gpt2.modeling_gpt2")
+_OPERATOR = "deepspeed_shm_comm"
+_BYTES_A_RANK = 68 * 2**20
 
 
 def _path_with_ninja() -> str:
     """pip puts ninja beside the interpreter. An environment's own comes first, since another would rebuild it all."""
     folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
     return os.pathsep.join(folders if sys.prefix == sys.base_prefix else reversed(folders))
+
+
+def _join(session: Session, library: Any, device: torch.device) -> None:
+    """On a CPU the ranks add up their parts in /dev/shm, through an operator that DeepSpeed compiles on first use."""
+    if device.type != "cpu":
+        library.init_distributed("nccl")
+        return
+    size = dist.get_world_size()
+    free = shutil.disk_usage(shared_memory.FOLDER).free if shared_memory.FOLDER.is_dir() else 0
+    ranks: list[Any] = [None] * size
+    dist.all_gather_object(ranks, (os.getpid(), free))
+    pids, room = zip(*ranks, strict=True)
+    one_node = int(os.environ["LOCAL_WORLD_SIZE"]) == size
+    if one_node and min(room) >= size * _BYTES_A_RANK:
+        _build_operator(session)
+    else:
+        library.ops.__compatible_ops__[_OPERATOR] = False  # DeepSpeed would use it all the same, and crash
+        if one_node:
+            session.warn(
+                "deepspeed_without_shm",
+                f"DeepSpeed needs {size * _BYTES_A_RANK // 2**20} MiB free in {shared_memory.FOLDER}, so its ranks "
+                "talked over gloo, which is slower. Make that folder larger (in Docker, with --shm-size).",
+            )
+    # It names its files after MASTER_ADDR, and never removes them.
+    with swap.items(os.environ, {"MASTER_ADDR": shared_memory.mark(pids)}):
+        library.init_distributed("gloo")
+    dist.barrier()  # every rank has mapped them, so they need no name any longer
+    shared_memory.sweep(os.getpid())
+
+
+def _build_operator(session: Session) -> None:
+    session.report(Progress("building DeepSpeed's operator", detail="slow only the first time"))
+    folder = Path(importlib.import_module("torch.utils.cpp_extension")._get_build_directory(_OPERATOR, verbose=False))
+    with (folder / "steadybench.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.fstat(lock.fileno()).st_size:  # a worker was killed here, and torch would wait on its lock for ever
+            (folder / "lock").unlink(missing_ok=True)
+        print("building", file=lock, flush=True)
+        try:
+            importlib.import_module("deepspeed.comm.torch").build_shm_op()
+        except RuntimeError as error:
+            raise PointFailure(
+                "DeepSpeed could not build its operator for CPU ranks. It needs ninja and a C++ compiler; "
+                "the compiler's words are in the worker's log."
+            ) from error
+        finally:
+            lock.truncate(0)
 
 
 class DeepSpeed(Splitting):
@@ -53,7 +106,7 @@ class DeepSpeed(Splitting):
             for name in _LATE_IMPORTS:
                 with suppress(ImportError):
                     importlib.import_module(name)
-            join(self.session, self._library, device)
+            _join(self.session, self._library, device)
 
     def _read_arguments(self) -> dict[str, Any]:
         """The user's, checked by DeepSpeed's own schema, with our defaults where its own would change the model."""
