@@ -25,10 +25,10 @@ def gate(bench, known, tmp_path, monkeypatch):
 
 def test_a_gate_is_quiet_and_true_only_if_it_passes(gate, capsys, tmp_path):
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    heavier = gate(candidate={"model.overrides.vocab_size": 128}, metrics={"memory.weights": 0.1})
+    heavier = gate(baseline={"backend.torch_dtype": "float16"}, metrics={"memory.weights": 0.1})
     (found,) = heavier.comparisons
     assert (heavier.verdict, heavier.exit_code, heavier.ok, bool(heavier)) == ("regression", 1, False, False)
-    assert (found.metric, found.threshold, found.change) == ("memory.weights", 0.1, pytest.approx(3))
+    assert (found.metric, found.threshold, found.change) == ("memory.weights", 0.1, pytest.approx(1))
     assert heavier.to_dict() == json.loads(next(tmp_path.rglob("verdict.json")).read_text())
     assert str(heavier).startswith("Regression") and "| memory.weights |" in heavier.markdown()
     assert capsys.readouterr() == ("", "")
