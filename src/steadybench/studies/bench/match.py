@@ -3,8 +3,10 @@
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from statistics import fmean
 
 from steadybench.analysis.assemble import timestamp
@@ -12,10 +14,12 @@ from steadybench.analysis.verdicts.pairs import FEWEST_CALLS, SCHEMA_VERSION, Pa
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.placement import STRATEGIES
+from steadybench.core import redact
 from steadybench.launchers.interpreter import devices_of
 from steadybench.studies.bench.bench import Bench
 from steadybench.studies.bench.heat import BUSY_CORES
 from steadybench.studies.bench.player import Entrant, EntrantFailure, Player
+from steadybench.system import gpus
 
 MOST_TURNS = 20
 _TURN_SECONDS = 3.0  # of all the turns of a pair, unless its workers took longer than this to start
@@ -35,9 +39,12 @@ def schedule(call_seconds: float, start_seconds: float) -> tuple[int, int]:
 
 
 def why_apart(experiments: Sequence[Experiment]) -> str:
-    """On a GPU, some options would react to another worker."""
-    for experiment in experiments:
-        if devices_of(experiment) == ["cpu"]:
+    """A GPU may admit no second worker, and some options would react to one."""
+    devices = [devices_of(experiment) for experiment in experiments]
+    if gpus.is_exclusive([device for device, users in Counter(chain(*devices)).items() if users > 1]):
+        return "the GPU is in exclusive mode, which admits one process at a time"
+    for experiment, own in zip(experiments, devices, strict=True):
+        if own == ["cpu"]:
             continue
         if isinstance(experiment.launcher, ProcessConfig) and experiment.launcher.device_isolation:
             return "launcher.device_isolation allows no second process on the GPU"
@@ -83,10 +90,16 @@ class Match:
         try:
             pair = self._pair(self._apart)
         except EntrantFailure as failure:
-            if self._apart or failure.status != "out_of_memory":
+            if failure.status == "out_of_memory" and not self._apart:
+                why = "both sides do not fit in memory at once"
+            elif failure.status == "error" and failure.crowded and not self._played:  # a device, a port or a lock
+                cause = redact.scrub(str(failure)).rstrip(".")
+                why = f"the {failure.entrant.name} starts alone, but failed beside the other side ({cause})"
+            else:
                 raise
+            self._order = list(dict.fromkeys([failure.entrant, *self._order]))
             pair = self._pair(apart=True)  # if one fails even alone, this raises
-            self.alternate("both sides do not fit in memory at once")
+            self.alternate(why)
         self._played += 1
         return pair
 
