@@ -1,6 +1,7 @@
 """Benchmarks and regression gates for models. The names in `__all__` are the whole public API."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from steadybench.core.errors import ConfigError, SteadybenchError, StoreError, Unsupported
@@ -33,9 +34,16 @@ __all__ = [
 _HOMES = {"BackendConfig": "config.backend", "option": "config.schema", "Result": "core.result"}
 
 
+def _require_posix() -> None:
+    """Before any import that Windows lacks."""
+    if sys.platform.startswith("win"):
+        raise Unsupported("steadybench runs on Linux and macOS. On Windows, run it in WSL.")
+
+
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'steadybench' has no attribute {name!r}")
+    _require_posix()
     return getattr(importlib.import_module(f"steadybench.{_HOMES.get(name, 'api')}"), name)
 
 

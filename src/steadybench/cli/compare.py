@@ -18,6 +18,7 @@ example:
 
 
 def main(arguments: list[str]) -> int:
+    judging.remove_earlier(arguments)
     parser = Parser("bench compare", _DESCRIPTION, judging.EXIT_CODES)
     parser.add_argument("baseline", metavar="BASELINE_DIR", help="an output folder, or a result file")
     parser.add_argument("candidate", metavar="CANDIDATE_DIR")

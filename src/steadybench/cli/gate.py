@@ -118,6 +118,7 @@ def measure(gate: Gate, notes: Sequence[str], observer: Observer) -> document.Do
 
 
 def main(arguments: list[str]) -> int:
+    judging.remove_earlier(arguments)
     options = _options(arguments)
     criteria, limits = judging.criteria_of(options), Limits(options.budget, options.hang_after, options.alternate)
 

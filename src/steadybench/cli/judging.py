@@ -1,6 +1,8 @@
 """The flags and the outputs that `bench gate` and `bench compare` share. `bench tradeoff` writes files alike."""
 
 import argparse
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,22 @@ def criteria_of(options: argparse.Namespace) -> Criteria:
 def add_file_arguments(parser: Parser) -> None:
     for flag, purpose in (("--markdown", "for a job summary or a pull request"), ("--json", "for scripts")):
         parser.add_argument(flag, type=lambda text: Path(text).expanduser(), metavar="FILE", help=f"write it {purpose}")
+
+
+def remove_earlier(arguments: list[str]) -> None:
+    """Before all else, so that a command that is refused or killed leaves no earlier answer in place of its own.
+
+    Any other file stays until there is something to write, since its name may be a slip.
+    """
+    parser = Parser("bench", "")
+    add_file_arguments(parser)
+    with suppress(ConfigError):  # the command's own parser says what is wrong
+        options = parser.parse_known_args([] if {"-h", "--help"} & {*arguments} else arguments)[0]
+        for path in filter(None, (options.json, options.markdown)):
+            with suppress(OSError, ValueError, TypeError):
+                text = path.read_text("utf-8") if path.is_file() else ""
+                if text.startswith("**") or {"verdict", "speeds"} & set(json.loads(text)):
+                    path.write_bytes(b"") if path.is_symlink() else path.unlink()
 
 
 def check_files(options: argparse.Namespace) -> None:

@@ -1,12 +1,15 @@
 """Picks the subcommand, and turns every expected failure into a message and an exit code."""
 
+import errno
 import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any, TextIO
 
+from steadybench import _require_posix
 from steadybench.core import redact
 from steadybench.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError
 
@@ -19,6 +22,40 @@ COMMANDS = {
     "show": "print stored results, sorted and filtered",
     "report": "write stored results as one HTML file",
 }
+_FILTERS = ("show", "plan", "report")  # their output is their work, so they end with its reader, as in `show | head`
+
+
+class _Unread(io.FileIO):
+    """Output that may lose its reader or its terminal. The measuring goes on, and the exit code stays true."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.EBADF):
+                raise
+            return len(data)
+
+
+def _output(descriptor: int, given: TextIO | None, kind: type[io.FileIO]) -> TextIO:
+    raw = io.BufferedWriter(kind(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(raw, given.encoding if given else "utf-8", "replace", line_buffering=True)
+
+
+def _hang_up(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # the kernel and the shell each send one
+    raise KeyboardInterrupt
+
+
+def _own_the_process(command: str) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's way to say Ctrl-C
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a worker's socket would take a closed one's place
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = _output(1, sys.stdout, io.FileIO if command in _FILTERS else _Unread)
+    sys.stderr = _output(2, sys.stderr, _Unread)
 
 
 def _complain(heading: str, error: BaseException) -> None:
@@ -28,15 +65,13 @@ def _complain(heading: str, error: BaseException) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if arguments is None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's way to say Ctrl-C
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="replace")
     for word in words:
         redact.remember_in_text(word)
     command = words.pop(0) if words and words[0] in COMMANDS else "run"
     try:
+        _require_posix()
+        if arguments is None:
+            _own_the_process(command)
         code: int = importlib.import_module(f"steadybench.cli.{command}").main(words)
         sys.stdout.flush()
     except SteadybenchError as error:

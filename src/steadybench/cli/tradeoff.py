@@ -55,6 +55,7 @@ def _report(options: argparse.Namespace, findings: "Findings") -> None:
 
 
 def main(arguments: list[str]) -> int:
+    judging.remove_earlier(arguments)
     options = _options(arguments)
 
     from steadybench.compose import run_file
