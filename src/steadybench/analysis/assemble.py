@@ -1,11 +1,12 @@
 """An experiment and its trials → a result."""
 
 from datetime import UTC, datetime
+from typing import cast
 
 from steadybench.analysis import metrics, quality, warnings
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact
-from steadybench.core.result import Metric, Result, Trial
+from steadybench.core.result import Environment, Metric, Result, Trial
 from steadybench.system import environment
 
 
@@ -38,7 +39,7 @@ def assemble(
         trials=trials,
     )
     if not measured:
-        result.environment = environment.describe()
+        result.environment = cast(Environment, environment.describe())
         if getattr(experiment.launcher, "python", None):  # the worker's are not this process's
             del result.environment["python"], result.environment["libraries"]
         return result

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import median
+from typing import cast
 
 from steadybench.core import metrics, stats
 from steadybench.core.result import Metric, Rank, Trial
@@ -18,13 +19,14 @@ def _why_unavailable(name: str, ranks: list[Rank]) -> str | None:
     return "this way of generating does not yield tokens one at a time"
 
 
-def _summary(by_trial: list[Sequence[float]]) -> Metric:
-    summary: Metric = stats.summarize([sample for samples in by_trial for sample in samples])
+def _summary(unit: str, by_trial: list[Sequence[float]]) -> Metric:
+    figures = stats.summarize([sample for samples in by_trial for sample in samples])
+    summary = cast(Metric, {"unit": unit, **figures})
     if len(by_trial) > 1:
         # Calls in one process are not independent, so the interval is built over processes.
         medians = summary["trial_values"] = [median(samples) for samples in by_trial]
         low, high = stats.geometric_interval(medians) if min(medians) > 0 else stats.mean_interval(medians)
-        summary["interval"] = [max(0, min(low, summary["value"])), max(high, summary["value"])]
+        summary["interval"] = [max(0, min(low, figures["value"])), max(high, figures["value"])]
     return summary
 
 
@@ -34,7 +36,7 @@ def compute(trials: list[Trial]) -> dict[str, Metric]:
     for name, row in metrics.recorded(first).items():
         by_trial = [samples for trial in trials if (samples := row.samples(trial["ranks"]))]
         if by_trial:
-            found[name] = {"unit": row.unit, **_summary(by_trial)}
+            found[name] = _summary(row.unit, by_trial)
         elif reason := _why_unavailable(name, first):
             found[name] = {"unit": row.unit, "value": None, "unavailable": reason}
     return found

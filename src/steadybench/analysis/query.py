@@ -38,7 +38,7 @@ def record(result: Result) -> Record:
     flat |= {key: value for key, value in config.items() if not key.endswith("._target_")}
     for name, metric in result.metrics.items():
         flat[name] = metric["value"]
-        flat |= {f"{name}.{key}": metric[key] for key in metric if key not in ("value", "interval", "trial_values")}
+        flat |= {f"{name}.{k}": v for k, v in metric.items() if k not in ("value", "interval", "trial_values")}
         flat |= dict(zip((f"{name}.low", f"{name}.high"), metric.get("interval", ()), strict=False))
     flat |= flatten(result.effective, "effective.")
     return flat | {"warnings": " ".join(notice["code"] for notice in result.warnings), "path": str(result.path)}

@@ -2,21 +2,56 @@
 
 import json
 import math
+import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core import stats
-from steadybench.core.result import Metric, Notice, Result
+from steadybench.core.result import LATENCIES, Metric, Notice, Result
 
 # Two runs of one point differ by about this much, and one trial cannot show how much.
 SINGLE_TRIAL_NOISE = 0.20
 
 
 def latency_metric(result: Result) -> str:
-    return "generate.latency" if "generate.latency" in result.metrics else "forward.latency"
+    return next((name for name in LATENCIES if name in result.metrics), "forward.latency")
+
+
+class Figure(NamedTuple):
+    """A metric that has a value, and how far to trust it."""
+
+    value: float
+    unit: str
+    bounds: tuple[float, float] | None  # the 95% interval if it has one, or else where most samples lie
+    usual: tuple[float, float]  # the 10th and the 90th percentile, or the value where samples are few
+    trials: tuple[float, ...]  # each trial's value, if there were several
+
+    @classmethod
+    def of(cls, metric: Metric) -> Self | None:
+        if (value := metric.get("value")) is None:
+            return None
+        usual = metric.get("p10", value), metric.get("p90", value)
+        bounds = usual if "p10" in metric else (metric["min"], metric["max"]) if "min" in metric else None
+        if interval := metric.get("interval"):
+            bounds = interval[0], interval[1]
+        trials = metric.get("trial_values", ())
+        return cls(value, sys.intern(metric["unit"]), bounds, usual, tuple(trials) if len(trials) > 1 else ())
+
+    @property
+    def span(self) -> tuple[float, float] | None:
+        """The bounds, if they lie far enough apart to be worth showing."""
+        return self.bounds if self.bounds and self.bounds[1] > 1.001 * self.bounds[0] else None
+
+    @property
+    def digits(self) -> int:
+        return 2 if self.bounds and self.bounds[1] - self.bounds[0] > 0.2 * self.value else 3
+
+    def shared_by(self, samples: int) -> "Figure":
+        usual, trials = (self.usual[0] / samples, self.usual[1] / samples), tuple(t / samples for t in self.trials)
+        return Figure(self.value / samples, self.unit, None, usual, trials)
 
 
 @lru_cache(maxsize=256)
@@ -36,7 +71,7 @@ class Row:
     defaults: dict[str, Any]
     values: dict[str, float | None]
     units: dict[str, str]
-    latency: Metric
+    latency: Figure | None
     warnings: list[Notice]
     start_method: str | None
 
@@ -44,7 +79,6 @@ class Row:
     def of(cls, result: Result) -> Self:
         config = flatten({name: result.config.get(name, {}) for name in GROUPS})
         defaults = {key: value for key, value in config.items() if key not in result.settings}
-        latency = result.metrics.get(latency_metric(result), {})
         return cls(
             path=result.path,
             status=result.status,
@@ -53,9 +87,7 @@ class Row:
             defaults=_shared(json.dumps(defaults)),
             values={_shared(json.dumps(name)): metric["value"] for name, metric in result.metrics.items()},
             units=_shared(json.dumps({name: metric["unit"] for name, metric in result.metrics.items()})),
-            latency={
-                key: latency[key] for key in ("value", "p10", "p90", "interval", "trial_values") if key in latency
-            },
+            latency=Figure.of(result.metrics.get(latency_metric(result), {})),
             warnings=result.warnings,
             start_method=result.effective.get("start_method"),
         )
@@ -80,25 +112,21 @@ def varying_keys(rows: list[Row]) -> list[str]:
     return kept
 
 
-def within_noise(a: Metric, b: Metric) -> bool:
+def within_noise(a: Figure, b: Figure) -> bool:
     """Whether two latencies cannot be told apart."""
-    if "trial_values" in a and "trial_values" in b:
-        before, after = ([math.log(value) for value in metric["trial_values"]] for metric in (a, b))
-        low, high = stats.difference_interval(before, after)
+    if a.trials and b.trials:
+        low, high = stats.difference_interval([*map(math.log, a.trials)], [*map(math.log, b.trials)])
         return low <= 0 <= high
-    fast, slow = sorted((a, b), key=lambda metric: metric["value"])
-    overlap = fast.get("p90", fast["value"]) >= slow.get("p10", slow["value"])
-    return bool(overlap or slow["value"] <= fast["value"] * (1 + SINGLE_TRIAL_NOISE))
+    fast, slow = sorted((a, b), key=lambda figure: figure.value)
+    return fast.usual[1] >= slow.usual[0] or slow.value <= fast.value * (1 + SINGLE_TRIAL_NOISE)
 
 
 def places(rows: list[Row]) -> dict[int, tuple[int, bool]]:
     """Row index → its place by latency, and whether it shares that place with rows within noise of it."""
-    timed = sorted(
-        (i for i, row in enumerate(rows) if row.latency.get("value")), key=lambda i: rows[i].latency["value"]
-    )
+    timed = {index: row.latency for index, row in enumerate(rows) if row.latency}
     groups: list[list[int]] = []
-    for index in timed:
-        if groups and within_noise(rows[groups[-1][0]].latency, rows[index].latency):
+    for index in sorted(timed, key=lambda index: timed[index].value):
+        if groups and within_noise(timed[groups[-1][0]], timed[index]):
             groups[-1].append(index)
         else:
             groups.append([index])

@@ -49,7 +49,7 @@ def _busy(ranks: list[Rank]) -> str | None:
             continue
         ours = sum(r["cpu"]["own"] for r in ranks if r["cpu"] and r["environment"]["host"] == host) / use["wall"]
         others = (use["busy"] + (use["stolen"] or 0)) / use["wall"] - ours
-        competing = others + rank["effective"].get("threads", 1) > use["cores"] or others > use["cores"] / 4
+        competing = others + (rank["effective"].get("threads") or 1) > use["cores"] or others > use["cores"] / 4
         if others >= 0.25 and competing:
             return (
                 f"Other work took {others:.1f} of the {use['cores']} cores while this was timed, so the times may be "

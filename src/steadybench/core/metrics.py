@@ -42,12 +42,12 @@ def _score(name: str, label: str, higher: bool = True, percent: bool = False, co
 # fmt: off
 _ROWS = (
     Definition("forward.latency", "Forward call", "s", samples.latencies, method="forward", gated=True),
-    _rate("forward.throughput", "Throughput", "samples/s", samples.sample_rates, method="forward", column="samples/s"),
     Definition("generate.latency", "Generate call", "s", samples.latencies, method="generate"),
     Definition("generate.ttft", "Time to first token", "s", samples.first_tokens, method="generate", gated=True,
                column="first token"),
     Definition("generate.itl", "Time between tokens", "s", samples.token_gaps, method="generate", gated=True),
     _rate("generate.throughput", "Throughput", "tokens/s", samples.token_rates, method="generate", column="tokens/s"),
+    _rate("forward.throughput", "Throughput", "samples/s", samples.sample_rates, method="forward", column="samples/s"),
     _rate("decode.throughput", "Decode throughput", "tokens/s", samples.decode_rates, method="generate"),
     Definition("load.latency", "Load", "s", lambda ranks: [max(rank["load"] for rank in ranks)]),
     Definition("first_call.latency", "First call", "s", lambda ranks: [max(r["first_call"]["latency"] for r in ranks)]),

@@ -1,18 +1,37 @@
 """The versioned record of a point: trial → rank → call → token. Seconds and bytes throughout.
 
-The inner records are plain JSON maps, so a field that this release does not know survives reading and writing.
+The inner records are plain JSON maps, so a field that this release does not know survives reading and writing. Their
+types are what `Result.from_dict` holds a stored file to.
 """
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Required, Self, TypedDict
 
 from steadybench.core.errors import StoreError
 
 SCHEMA_VERSION = 1
 STATUSES = ("ok", "unsupported", "out_of_memory", "timeout", "crashed", "error")
+LATENCIES = ("generate.latency", "forward.latency")  # of a whole call; a point has at most one
 
-Metric = dict[str, Any]
+
+class Metric(TypedDict, total=False):
+    """The figures of one metric; see `stats.summarize`. It has at least `unit` and `value`."""
+
+    unit: str
+    value: float | None
+    unavailable: str  # why there is no value
+    count: int
+    mean: float
+    stdev: float
+    min: float
+    max: float
+    p10: float
+    p90: float
+    p95: float
+    p99: float
+    interval: list[float]  # 95%, low and high
+    trial_values: list[float]
 
 
 class Notice(TypedDict):
@@ -40,6 +59,92 @@ class CpuUse(TypedDict):
     throttled: float | None
 
 
+class Effective(TypedDict, total=False):
+    """What really ran. An engine states only what it knows, and may add keys that no reader looks at."""
+
+    backend: str
+    device: str
+    device_name: str | None
+    threads: int | None
+    inter_op_threads: int | None
+    world_size: int
+    start_method: str
+    task: str | None
+    method: str
+    input_shapes: dict[str, Any]
+    new_tokens: int
+    model_class: str | None
+    parameters: int | None
+    random_weights: bool
+    dtype: str | None
+    output_dtype: str | None
+    autocast: str | None
+    tf32: bool
+    attention: str | None
+    quantization: str | None
+    quantized_modules: int
+    quantized_nodes: dict[str, int]
+    adapter_modules: int
+    offloaded_parameters: int
+    compiled_graphs: int
+    bettertransformer: bool
+    deepspeed: bool
+    opset: int | None
+    optimization_level: int | str
+
+
+class Cpu(TypedDict, total=False):
+    model: str
+    architecture: str
+    features: list[str]
+    logical_cores: int | None
+    available_cores: float
+
+
+class Memory(TypedDict, total=False):
+    total: int
+    cgroup_limit: int | None
+
+
+class Gpu(TypedDict):
+    name: str | None
+    memory: int | None
+    driver: str | None
+
+
+class Commit(TypedDict):
+    commit: str
+    dirty: bool
+
+
+class Environment(TypedDict, total=False):
+    """The parts of an environment that readers look into. It holds more."""
+
+    host: str
+    python: str
+    libraries: dict[str, str]
+    cpu: Cpu
+    memory: Memory
+    gpus: list[Gpu]
+    variables: dict[str, str]
+    git: Commit | None
+
+
+class Phase(TypedDict):
+    """One pass through the model."""
+
+    flops: float
+    weight_bytes: float
+    cache_bytes: float
+
+
+class Work(TypedDict):
+    phases: dict[str, Phase]  # forward, or prefill and decode
+    dtype: str  # of most of the arithmetic
+    dtypes: NotRequired[dict[str, float]]  # each one's part of it
+    limits: NotRequired[dict[str, Any]]  # this rank's part of the machine's `flops` and `bandwidth`
+
+
 class Rank(TypedDict):
     """All that one process recorded."""
 
@@ -52,14 +157,14 @@ class Rank(TypedDict):
     steady: bool | None  # None when the number of warm-up calls was fixed
     calls: list[Call]
     cpu: CpuUse | None
-    memory: dict[str, list[int]]
+    memory: dict[str, list[float]]
     unavailable: dict[str, str]  # metric name → why
     timings: dict[str, float]  # a backend's one-off times, by metric name
     resolved: dict[str, Any]  # the backend keys that were left to be inferred
-    effective: dict[str, Any]
-    environment: dict[str, Any]
+    effective: Effective
+    environment: Environment
     warnings: list[Notice]
-    work: NotRequired[dict[str, Any]]  # the operations and bytes of a call, and the machine's limits
+    work: NotRequired[Work]
     quality: NotRequired[dict[str, Any]]  # scores, and what each example added to them
     turns: NotRequired[dict[str, Any]]  # of calls made in turns with another process: the pair, and a turn's calls
     profile: NotRequired[dict[str, Any]]  # the costliest operators, and where the trace is
@@ -74,6 +179,45 @@ class Trial(TypedDict):
     ranks: list[Rank]
 
 
+class _Named(TypedDict):
+    name: str
+
+
+class _Groups(TypedDict, total=False):
+    """What readers rely on in a stored config."""
+
+    model: Required[_Named]
+    backend: dict[str, Any]
+    quantization: dict[str, Any]
+    scenario: dict[str, Any]
+    launcher: dict[str, Any]
+
+
+def require_shape(data: Any, shape: Any, place: str = "") -> None:
+    """Raises StoreError unless stored data has this type. Keys that the type does not name are allowed."""
+    import msgspec  # only where files are read, which a worker never does
+
+    try:
+        msgspec.convert(data, shape)
+    except msgspec.ValidationError as error:
+        fault, _, keys = str(error).replace("`", "'").partition(" - at '$")
+        where = f"{place}{keys[:-1]}".lstrip(".") or "its top level"
+        raise StoreError(f"it is damaged at {where} ({fault[0].lower()}{fault[1:]})") from None
+
+
+def _is_possible(name: str, metric: Metric) -> bool:
+    if not {"unit", "value"} <= metric.keys() or len(metric.get("interval", (0, 0))) != 2:
+        return False
+    times = [metric["value"], *metric.get("trial_values", ())] if name in LATENCIES else []
+    return all(time is None or time > 0 for time in times)
+
+
+def require_whole(trials: list[Trial]) -> None:
+    for trial in trials:
+        if trial["status"] == "ok" and len({len(rank["calls"]) for rank in trial["ranks"]}) != 1:
+            raise StoreError("it is damaged: a trial lacks ranks, or some of their calls")
+
+
 @dataclass(kw_only=True)
 class Result:
     """One point, as in `result.json`. `path` is the file that it was read from or written to."""
@@ -86,8 +230,8 @@ class Result:
     command: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any]
-    effective: dict[str, Any] = field(default_factory=dict)
-    environment: dict[str, Any] = field(default_factory=dict)
+    effective: Effective = field(default_factory=Effective)
+    environment: Environment = field(default_factory=Environment)
     warnings: list[Notice] = field(default_factory=list)
     metrics: dict[str, Metric] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
@@ -99,8 +243,7 @@ class Result:
 
     def value(self, metric: str) -> float | None:
         """The headline figure of a metric; None if it is unavailable or was not measured."""
-        value: float | None = self.metrics.get(metric, {}).get("value")
-        return value
+        return self.metrics[metric]["value"] if metric in self.metrics else None
 
     def to_dict(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "path"}
@@ -112,13 +255,17 @@ class Result:
             raise StoreError("it is not a steadybench result: it has no schema_version")
         if version > SCHEMA_VERSION:
             raise StoreError(f"it has format version {version} and this release reads {SCHEMA_VERSION}; upgrade")
-        shapes = {"status": str, "config": dict, "metrics": dict, "effective": dict, "warnings": list, "trials": list}
-        for name, kind in shapes.items():
-            if not isinstance(data.get(name), kind):
-                raise StoreError(f"it is damaged: '{name}' is missing or malformed")
-        if not all(isinstance(metric, dict) and "unit" in metric for metric in data["metrics"].values()):
-            raise StoreError("it is damaged: a metric is malformed")
-        return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data}, path=path)
+        known = {item.name: data[item.name] for item in fields(cls) if item.name in data and item.name != "path"}
+        require_shape(dict.fromkeys(("effective", "warnings", "metrics", "trials")) | known, cls)
+        require_shape(known["config"], _Groups, "config")
+        result = cls(**known, path=path)
+        require_whole(result.trials)
+        if (result.error is not None or not result.ok) and "message" not in (result.error or {}):
+            raise StoreError("it is damaged: its error has no message")
+        for name, metric in result.metrics.items():
+            if not _is_possible(name, metric):
+                raise StoreError(f"it is damaged at metrics.{name} (no measurement gives such figures)")
+        return result
 
     def __repr__(self) -> str:
         values = {name: metric["value"] for name, metric in self.metrics.items()}

@@ -77,7 +77,7 @@ def amount(ranks: list[Rank], kind: str, phase: str) -> float:
 
 def limit(ranks: list[Rank], kind: str) -> float | None:
     """The most that the machine does in a second, if every rank probed its part."""
-    parts = [rank.get("work", {}).get("limits", {}).get(kind) for rank in ranks]
+    parts = [rank["work"].get("limits", {}).get(kind, 0) if "work" in rank else 0 for rank in ranks]
     return float(sum(parts)) if all(parts) else None
 
 

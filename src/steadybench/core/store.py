@@ -22,26 +22,9 @@ from typing import Any, NoReturn
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError, StoreError
 from steadybench.core.files import locked, slug, write_atomically
-from steadybench.core.result import Result, Trial
+from steadybench.core.result import Result, Trial, require_shape, require_whole
 
 RESULT = "result.json"
-
-# What readers rely on. A map's keys may be absent unless they end in "!"; the key "*" stands for every key.
-_NUMBER, _NONE = (int, float), type(None)
-_SUMMARY = dict.fromkeys(("count", "mean", "stdev", "min", "max", "p10", "p90", "p95", "p99"), _NUMBER)
-_METRIC = {"unit!": str, "value!": (*_NUMBER, _NONE), "interval": [_NUMBER], "trial_values": [_NUMBER], **_SUMMARY}
-_RANK = {"calls": [{"latency!": _NUMBER, "token_times": [_NUMBER]}], "warmup": [_NUMBER]}
-_SHAPE = {
-    "point": str,
-    "created_at": str,
-    "command": [str],
-    "settings": dict,
-    "environment": dict,
-    "config": {"backend": dict, "model!": {"name!": str}, "quantization": dict, "scenario": dict, "launcher": dict},
-    "warnings": [{"code!": str, "message!": str}],
-    "metrics": {"*": _METRIC},
-    "trials": [{"status!": str, "ranks!": [_RANK]}],
-}
 
 
 def encode(data: Any) -> bytes:
@@ -52,22 +35,6 @@ def encode(data: Any) -> bytes:
 
 def unused_name(stem: str, when: float) -> str:
     return f"{stem}.{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(when))}.{uuid.uuid4().hex[:6]}"
-
-
-def _fault(data: Any, shape: Any) -> str | None:
-    """The keys that lead to the first part that does not have its shape."""
-    if isinstance(shape, type | tuple):
-        return None if isinstance(data, shape) else ""
-    if not isinstance(data, type(shape)):
-        return ""
-    if isinstance(shape, list):
-        return next((fault for item in data if (fault := _fault(item, shape[0])) is not None), None)
-    for key, inner in shape.items():
-        for name in data if key == "*" else [key.removesuffix("!")]:
-            fault = _fault(data[name], inner) if name in data else "" if key.endswith("!") else None
-            if fault is not None:
-                return f".{name}{fault}"
-    return None
 
 
 def _not_strict(word: str) -> NoReturn:
@@ -91,17 +58,9 @@ def parsed(path: Path) -> Any:
     return json.loads(path.read_bytes(), parse_constant=_not_strict)
 
 
-def checked(data: Any, path: Path) -> Result:
-    result = Result.from_dict(data, path)
-    failed = {} if result.ok and result.error is None else {"error!": {"message!": str}}
-    if fault := _fault(data, _SHAPE | failed):
-        raise StoreError(f"it is damaged: '{fault[1:]}' is missing or malformed")
-    return result
-
-
 def read(path: Path) -> Result:
     with reading(path):
-        return checked(parsed(path), path)
+        return Result.from_dict(parsed(path), path)
 
 
 def find(places: Iterable[Path], names: Sequence[str] = (RESULT,)) -> list[Path]:
@@ -210,11 +169,15 @@ class PointFolder:
         return sorted(path.name.split(".")[1] for path in self.path.glob("unfinished.*.json"))
 
     def unfinished(self, run: str) -> list[Trial]:
+        """A damaged file counts as none, so its trials are run again."""
         try:
-            trials: list[Trial] = json.loads(self._unfinished(run).read_bytes())["trials"]
-        except (OSError, ValueError, KeyError, TypeError):
+            with reading(self._unfinished(run)):
+                trials: list[Trial] = parsed(self._unfinished(run))["trials"]
+                require_shape(trials, list[Trial])
+                require_whole(trials)
+        except StoreError:
             return []
-        return trials
+        return trials if all(trial["ranks"] for trial in trials) else []
 
     def save_unfinished(self, run: str, trials: list[Trial]) -> None:
         data = encode({"trials": trials})

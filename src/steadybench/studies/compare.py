@@ -112,8 +112,9 @@ class _Figure(NamedTuple):
 
 
 def _typical(result: Result, name: str) -> _Figure:
-    metric = result.metrics[name]
-    return _Figure(metric["value"], metric.get("trial_values") or [metric["value"]])
+    value = result.value(name)
+    assert value is not None
+    return _Figure(value, result.metrics[name].get("trial_values") or [value])
 
 
 def _total(result: Result, name: str) -> _Figure | None:

@@ -8,6 +8,7 @@ from steadybench.config.dataset import data_sources
 from steadybench.config.experiment import Experiment
 from steadybench.core import store
 from steadybench.core.errors import PointFailure, StoreError
+from steadybench.core.result import Environment
 from steadybench.core.store import PointFolder
 from steadybench.studies.bench.bench import Bench
 from steadybench.studies.bench.player import Entrant
@@ -40,7 +41,7 @@ class Resume:
                 folder.adopt_unfinished(other, run)
                 return
 
-    def _holds(self, experiment: Experiment, folder: PointFolder, then: dict[str, Any]) -> bool:
+    def _holds(self, experiment: Experiment, folder: PointFolder, then: Environment) -> bool:
         now = self._now(experiment, folder)
         if now is None:
             return False

@@ -93,7 +93,7 @@ def describe() -> dict[str, Any]:
     }
 
 
-def hardware(environment: dict[str, Any]) -> dict[str, Any]:
+def hardware(environment: Mapping[str, Any]) -> dict[str, Any]:
     """What two machines must share to count as the same. Their names and serial numbers may differ."""
     processor = environment.get("cpu", {})
     return {
@@ -104,10 +104,10 @@ def hardware(environment: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """What has changed, of the things that a figure depends on."""
 
-    def parts(environment: dict[str, Any]) -> dict[str, Any]:
+    def parts(environment: Mapping[str, Any]) -> dict[str, Any]:
         # A scheduler hands out another of its like GPUs each time. The hardware tells whether they are alike.
         steering = {k: v for k, v in environment.get("variables", {}).items() if not k.endswith("_VISIBLE_DEVICES")}
         return {

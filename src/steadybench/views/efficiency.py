@@ -1,6 +1,7 @@
 """How near a point runs to the machine's limits."""
 
 from steadybench.analysis import efficiency
+from steadybench.analysis.rows import Figure
 from steadybench.core import samples
 from steadybench.core.metrics import METRICS
 from steadybench.core.result import Rank, Result
@@ -15,10 +16,10 @@ def _table(result: Result, ranks: list[Rank]) -> Table:
     bounds = efficiency.bounds(result)
     table = Table(["Efficiency", "Work", "Achieved", "This machine's limit", "Share", "Bound by"], "lrrrrl")
     for kind, rate_name, share_name in _ROWS:
-        if (rate := result.value(rate_name)) is None:
+        if not (figure := Figure.of(result.metrics.get(rate_name, {}))):
             continue
         phase = samples.phase_of(ranks, kind)
-        unit, digits = result.metrics[rate_name]["unit"], units.digits_for(result.metrics[rate_name])
+        rate, unit, digits = figure.value, figure.unit, figure.digits
         work = units.quantity(samples.amount(ranks, kind, phase), unit.removesuffix("/s"))
         row = [{"decode": "Decoding step"}.get(phase, phase.capitalize()), work, units.quantity(rate, unit, digits)]
         if (share := result.value(share_name)) is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from steadybench.analysis.rows import Figure
 from steadybench.core.metrics import definition
 from steadybench.core.result import Notice, Result
 from steadybench.views import efficiency, profile, quality, units
@@ -74,14 +75,13 @@ def _figures(result: Result) -> Document:
         if name.startswith(("efficiency.", "quality.")):
             continue
         label = definition(name).label
-        if metric["value"] is None:
+        if not (figure := Figure.of(metric)):
             if not (name == "memory.device_peak" and result.effective["device"] == "cpu"):
                 missing.append(Line(f"{label} is unavailable, because {metric['unavailable']}.", "cyan", "note"))
             continue
-        digits, unit = units.digits_for(metric), metric["unit"]
-        bounds = metric.get("interval") if several else units.spread(metric)
-        between = units.span(bounds[0], bounds[1], unit, digits) if bounds and bounds[1] > 1.001 * bounds[0] else ""
-        table.rows.append([label, units.quantity(metric["value"], unit, digits), between, f"{metric['count']:,}"])
+        median = units.quantity(figure.value, figure.unit, figure.digits)
+        between = units.span(*figure.span, figure.unit, figure.digits) if figure.span else ""
+        table.rows.append([label, median, between, f"{metric['count']:,}"])
     return [table, Line(), *missing]
 
 

@@ -4,21 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from steadybench.analysis.quality import records
-from steadybench.core.metrics import SHARES, definition, is_score
+from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-
-
-def figure(name: str, value: float) -> str:
-    """One value of the metric `name`."""
-    if name in SHARES:
-        return f"{value:.2%}"
-    if 0 < abs(value) < 1e-4 or abs(value) >= 1e6:
-        return f"{value:.1e}"
-    return (
-        units.quantity(value, "", 3 if name in ("quality.kl", "quality.output_error") else 4).strip() if value else "0"
-    )
 
 
 def _origin(record: dict[str, Any]) -> Iterator[str]:
@@ -48,7 +37,7 @@ def describe(result: Result) -> Document:
         if metric["value"] is None:
             missing.append(Line(f"{label} is unavailable, because {metric['unavailable']}.", "cyan", "note"))
         else:
-            bounds = " – ".join(figure(name, bound) for bound in metric.get("interval", ()))
-            table.rows.append([label, figure(name, metric["value"]), bounds])
+            bounds = " – ".join(units.figure(name, bound) for bound in metric.get("interval", ()))
+            table.rows.append([label, units.figure(name, metric["value"]), bounds])
     scores: Document = [Line(), table] if table.rows else []
     return [*map(Line, _origin(found[0])), *scores, *missing, Line()]

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Row, places, varying_keys
+from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Figure, Row, places, varying_keys
 from steadybench.core.metrics import METRICS, is_score
-from steadybench.core.result import Notice
-from steadybench.views import quality, units
+from steadybench.core.result import LATENCIES, Notice
+from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.point import notice_line
 
@@ -38,19 +38,18 @@ def _figure(row: Row, name: str) -> str:
     value = row.values.get(name)
     if value is None:
         return "n/a" if name in row.values else ""
-    if is_score(name):
-        return quality.figure(name, value)
     unit = row.units[name]
-    return units.quantity(value, unit).removesuffix(f" {unit}" if "/" in unit else "")
+    return units.figure(name, value, unit).removesuffix(f" {unit}" if "/" in unit else "")
 
 
-def _latency(row: Row) -> str:
-    if not (value := row.latency.get("value")):
+def latency_text(latency: Figure | None) -> str:
+    if not latency:
         return ""
-    text = units.quantity(value, "s", units.digits_for(row.latency))
-    if "interval" in row.latency:
-        text += f" ±{(row.latency['interval'][1] - row.latency['interval'][0]) / 2 / value:.0%}"
-    return text
+    text = units.quantity(latency.value, "s", latency.digits)
+    if not (latency.trials and latency.bounds):
+        return text
+    half = (latency.bounds[1] - latency.bounds[0]) / 2 / latency.value
+    return f"{text} ±{half:.0%}" if half < 1 else f"{text} ± over 100%"
 
 
 def _where(numbers: list[int]) -> str:
@@ -83,7 +82,7 @@ def footnotes(rows: list[Row]) -> Document:
 
 
 def _noise_note(rows: list[Row]) -> Line:
-    if all("trial_values" in row.latency for row in rows if row.latency):
+    if all(row.latency.trials for row in rows if row.latency):
         return Line("≈ marks latencies that the trials cannot tell apart at 95%; ± is the 95% interval.", "dim")
     return Line(
         f"≈ marks latencies that overlap or lie within {SINGLE_TRIAL_NOISE:.0%}, as two runs of one point can. "
@@ -100,7 +99,7 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
     """`keys` are the settings to show; by default, those that vary. `extra` are more metrics to show."""
     keys = varying_keys(rows) if keys is None else keys
     ranking = places(rows) if len(rows) > 1 else {}
-    wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, "forward.latency", "generate.latency")}
+    wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, *LATENCIES)}
     # A score without a value is itself a finding.
     present = {name for row in rows for name, value in row.values.items() if value is not None or is_score(name)}
     figures = [name for name in wanted if name in present]
@@ -114,7 +113,7 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
     if any(row.status != "ok" for row in rows):
         columns.append(("status", "l", lambda i: rows[i].status))
     if any(row.latency for row in rows):
-        columns.append(("latency", "r", lambda i: _latency(rows[i])))
+        columns.append(("latency", "r", lambda i: latency_text(rows[i].latency)))
     if ranking:
         columns.append(("rank", "r", rank))
     for name in figures:

@@ -8,7 +8,7 @@ from steadybench.core.metrics import SHARES, definition
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.point import notice_line
-from steadybench.views.quality import figure
+from steadybench.views.units import figure
 
 _SIDES = ("baseline", "optimized")
 _INT8_FEATURES = ("avx2", "avx512_vnni", "amx_int8", "sve")  # what the speed of int8 most depends on

@@ -2,9 +2,9 @@
 
 import math
 
-from steadybench.core.result import Metric
+from steadybench.core.metrics import definition, is_score
 
-_SCALES = {
+SCALES = {
     "s": (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)),
     "B": (("GiB", 2.0**30), ("MiB", 2.0**20), ("KiB", 2.0**10), ("B", 1.0)),
     "FLOP": (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6), ("kFLOP", 1e3)),
@@ -16,7 +16,7 @@ _SCALES = {
 
 
 def _scale(value: float, unit: str) -> tuple[str, float]:
-    scales = _SCALES.get(unit, ((unit, 1.0),))
+    scales = SCALES.get(unit, ((unit, 1.0),))
     return next((scale for scale in scales if abs(value) >= 0.9995 * scale[1]), scales[-1])
 
 
@@ -36,17 +36,15 @@ def span(low: float, high: float, unit: str, digits: int = 3) -> str:
     return f"{low / size:,.{decimals}f} – {high / size:,.{decimals}f} {name}"
 
 
-def spread(metric: Metric) -> tuple[float, float] | None:
-    """Where most samples lie: the 10th to the 90th percentile, or all of them when they are few."""
-    for low, high in (("p10", "p90"), ("min", "max")):
-        if low in metric:
-            return metric[low], metric[high]
-    return None
-
-
-def digits_for(metric: Metric) -> int:
-    low, high = metric.get("interval") or spread(metric) or (0, 0)
-    return 2 if high - low > 0.2 * metric["value"] else 3
+def figure(name: str, value: float, unit: str = "", digits: int = 3) -> str:
+    """One value of the metric `name`. Only a name that has no row needs the `unit` that was stored with it."""
+    if not is_score(name):
+        return quantity(value, definition(name, unit).unit, digits)
+    if definition(name).percent:
+        return f"{value:.2%}"
+    if 0 < abs(value) < 1e-4 or abs(value) >= 1e6:
+        return f"{value:.1e}"
+    return quantity(value, "", 3 if name in ("quality.kl", "quality.output_error") else 4).strip() if value else "0"
 
 
 def duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from steadybench.analysis.verdicts.verdict import PAGE, Comparison, Reading, Sca
 from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-from steadybench.views.quality import figure
+from steadybench.views.units import figure
 
 _STYLES = {"regression": "red", "inconclusive": "yellow", "improvement": "green", "pass": ""}
 _WORDS = {"regression": "worse", "inconclusive": "undecided", "improvement": "better", "pass": "within the threshold"}

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from steadybench.views import quality, units
-from steadybench.views.html.entries import LATENCY, Entry, Points, grouped
+from steadybench.analysis.rows import within_noise
+from steadybench.views import units
+from steadybench.views.html.entries import LATENCY, Entry, Points, figure_text, grouped, label_of
 from steadybench.views.html.goals import SPEED, Goal, goals_for, memory_goal, memory_metric
-from steadybench.views.html.words import figure_text, label_of
 from steadybench.views.point import notice_line
 
 _RATES = ("generate.throughput", "forward.throughput")
@@ -74,7 +74,7 @@ def _best_batch(points: Points) -> Iterator[Card]:
             continue
         best, second, *_ = sorted(family, key=lambda entry: -entry.figures[rate].value)
         card = _card("Highest throughput, at any batch size", rate, best, points.label(best))
-        card.is_clear = not SPEED.is_noise(best.per_sample(), second.per_sample())
+        card.is_clear = not within_noise(*(e.figures[LATENCY].shared_by(e.work.batch or 1) for e in (best, second)))
         next_best = f"{points.label(second)} ({figure_text(rate, second.figures[rate])})"
         card.lead = f"The next best is {next_best}." if card.is_clear else f"Cannot be told from {next_best}."
         goals: list[Goal] = [SPEED, *([memory_goal(name)] if (name := memory_metric(family)) else [])]
@@ -90,13 +90,11 @@ def _alone(entry: Entry) -> Answer:
     names = [name for name in wanted if name and name in entry.figures]
     cards = [Card(label_of(name), figure_text(name, entry.figures[name])) for name in names]
     for card, name in zip(cards, names, strict=True):
-        _, low, high, unit = entry.figures[name]
-        if low is not None and high is not None and high > 1.001 * low:
-            if name in entry.scores:
-                card.lead = f"95% interval: {quality.figure(name, low)} – {quality.figure(name, high)}"
-            else:
-                kind = "95% interval" if "interval" in entry.row.latency else "Most calls"
-                card.lead = f"{kind}: {units.span(low, high, unit)}"
+        figure = entry.figures[name]
+        if figure.span and name in entry.scores:
+            card.lead = f"95% interval: {' – '.join(units.figure(name, end) for end in figure.span)}"
+        elif figure.span:
+            card.lead = f"{'95% interval' if figure.trials else 'Most calls'}: {units.span(*figure.span, figure.unit)}"
     if LATENCY in entry.figures:
         return Answer(f"One call takes {figure_text(LATENCY, entry.figures[LATENCY])}", cards=cards)
     return Answer(f"{cards[0].title}: {cards[0].figure}" if cards else "One point was measured", cards=cards)

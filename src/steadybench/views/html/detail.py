@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from steadybench.config.experiment import flatten
@@ -15,14 +16,14 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _facts(data: dict[str, Any]) -> dict[str, str]:
+def _facts(data: Mapping[str, Any]) -> dict[str, str]:
     return {key: _text(value) for key, value in flatten(data).items() if value not in (None, [])}
 
 
 def surroundings(result: Result) -> dict[str, str]:
     """The environment in the few lines that most readers want."""
     found, libraries = result.environment, result.environment.get("libraries", {})
-    cpu, memory, git = found.get("cpu", {}), found.get("memory", {}), found.get("git") or {}
+    cpu, memory, git = found.get("cpu"), found.get("memory", {}), found.get("git")
     size = memory.get("cgroup_limit") or memory.get("total")
     lines = {
         "CPU": cpu and f"{cpu['model']}, {cpu['available_cores']:g} of {cpu['logical_cores']} cores",

@@ -5,11 +5,12 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
 from steadybench.analysis.efficiency import bounds
-from steadybench.analysis.rows import Row, latency_metric, varying_keys
+from steadybench.analysis.rows import Figure, Row, varying_keys
+from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
 from steadybench.views import units
 from steadybench.views.sweep import setting_text, short_names
@@ -26,11 +27,12 @@ _AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.i
 Key = TypeVar("Key")
 
 
-class Figure(NamedTuple):
-    value: float
-    low: float | None  # the 95% interval of several trials, or where most samples of one lie
-    high: float | None
-    unit: str
+def label_of(name: str) -> str:
+    return "Latency" if name == LATENCY else definition(name).label
+
+
+def figure_text(name: str, figure: Figure) -> str:
+    return units.figure(name, figure.value, figure.unit, figure.digits)
 
 
 class Work(NamedTuple):
@@ -67,17 +69,11 @@ class Entry:
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        figures = {}
-        for name, metric in result.metrics.items():
-            if metric["value"] is not None:
-                low, high = metric.get("interval") or units.spread(metric) or (None, None)
-                figures[sys.intern(name)] = Figure(metric["value"], low, high, sys.intern(metric["unit"]))
         row = Row.of(result)
-        if row.latency.get("value") is not None:
-            if min([row.latency["value"], *row.latency.get("trial_values", ())]) <= 0:
-                raise ValueError("a call takes time")
-            figures[LATENCY] = figures[latency_metric(result)]
-        machine = str(result.environment.get("cpu", {}).get("model", "unknown"))
+        figures = {sys.intern(name): found for name, metric in result.metrics.items() if (found := Figure.of(metric))}
+        if row.latency:
+            figures[LATENCY] = row.latency
+        machine = result.environment.get("cpu", {}).get("model", "unknown")
         limits = bounds(result) if result.ok else {}
         entry = cls(row, result.created_at, Work.of(result, machine), machine, figures, limits)
         entry.scored = entry if entry.scores else None
@@ -85,13 +81,7 @@ class Entry:
 
     @property
     def scores(self) -> list[str]:
-        return [name for name in self.figures if name.startswith("quality.")]
-
-    def per_sample(self) -> "Entry":
-        """With its latency divided among the samples of its batch."""
-        size = self.work.batch or 1
-        latency = {k: [x / size for x in v] if isinstance(v, list) else v / size for k, v in self.row.latency.items()}
-        return replace(self, row=replace(self.row, latency=latency))
+        return [name for name in self.figures if is_score(name)]
 
 
 def grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:

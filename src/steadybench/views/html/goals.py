@@ -7,9 +7,8 @@ from steadybench.analysis.rows import within_noise
 from steadybench.analysis.verdicts.verdict import Scale
 from steadybench.core import store
 from steadybench.core.errors import StoreError
-from steadybench.core.metrics import definition
-from steadybench.views.html.entries import LATENCY, Entry
-from steadybench.views.html.words import figure_text, label_of
+from steadybench.core.metrics import definition, is_score
+from steadybench.views.html.entries import LATENCY, Entry, figure_text, label_of
 
 _MEMORY_NOISE = 0.02
 
@@ -29,7 +28,7 @@ class Goal:
     def gap(self, entry: Entry, other: Entry) -> str:
         """How `entry` stands to `other`, to be followed by the name of the other."""
         ours, theirs = entry.figures[self.metric], other.figures[self.metric]
-        if self.metric.startswith("quality.") or not (ours.value and theirs.value):
+        if is_score(self.metric) or not (ours.value and theirs.value):
             values = " against ".join(figure_text(self.metric, figure) for figure in (ours, theirs))
             return f"{label_of(self.metric)} {values} for"
         what, ratio = "time" if self.metric == LATENCY else "memory", ours.value / theirs.value
@@ -40,7 +39,7 @@ class Goal:
         return f"{abs(ratio - 1):.0%} {'more' if ratio > 1 else 'less'} {what} than"
 
 
-SPEED = Goal(LATENCY, "Fastest", "is the fastest", lambda a, b: within_noise(a.row.latency, b.row.latency))
+SPEED = Goal(LATENCY, "Fastest", "is the fastest", lambda a, b: within_noise(a.figures[LATENCY], b.figures[LATENCY]))
 
 
 def memory_metric(entries: list[Entry]) -> str | None:
@@ -55,7 +54,7 @@ def memory_metric(entries: list[Entry]) -> str | None:
 def memory_goal(name: str) -> Goal:
     def is_noise(a: Entry, b: Entry) -> bool:
         low, high = sorted(entry.figures[name] for entry in (a, b))
-        overlap = low.high is not None and high.low is not None and low.high >= high.low
+        overlap = bool(low.bounds and high.bounds and low.bounds[1] >= high.bounds[0])
         return overlap or high.value - low.value <= Scale(name, _MEMORY_NOISE, low.value).limit
 
     return Goal(name, "Least memory", "needs the least memory", is_noise)
@@ -74,7 +73,7 @@ def _quality_goal(name: str) -> Goal:
             return difference.low <= 0 <= difference.high
         except StoreError:  # no example can be paired, so only the two intervals can tell
             low, high = sorted((a.figures[name], b.figures[name]), key=lambda figure: figure.value)
-            return (low.high or low.value) >= (high.low or high.value)
+            return max(low.bounds or [low.value]) >= min(high.bounds or [high.value])
 
     return Goal(name, "Best quality", "has the best quality", is_noise)
 

@@ -2,25 +2,30 @@
 
 from typing import Any
 
-from steadybench.core.metrics import definition
-from steadybench.views.html.entries import LATENCY, Entry, Points, grouped, order
+from steadybench.analysis.rows import Figure
+from steadybench.core.metrics import METRICS, definition, is_score
+from steadybench.core.result import LATENCIES
+from steadybench.views.html.entries import LATENCY, Entry, Points, figure_text, grouped, label_of, order
 from steadybench.views.html.goals import memory_metric
-from steadybench.views.html.words import figure_text, label_of
-from steadybench.views.sweep import setting_text
+from steadybench.views.sweep import latency_text, setting_text
 
-_TIMES = (LATENCY, "generate.ttft", "generate.itl", "generate.throughput", "forward.throughput")
-_MEMORY = ("memory.weights", "memory.peak", "memory.device_peak")
-_SHARES = ("efficiency.mfu", "efficiency.mbu")
-_CHARTED_ONLY = ("decode.throughput", "memory.working", "load.latency", "first_call.latency")
+_COLUMNS = [row for row in METRICS.values() if row.column or row.name == "generate.itl"]  # a page has room for it
+_TIMES = [row.name for row in _COLUMNS if row.unit not in ("", "B", "share")]
+_MEMORY = [row.name for row in _COLUMNS if row.unit == "B"]
+_SHARES = [row.name for row in _COLUMNS if row.unit == "share"]
+
+
+def _drawn(figure: Figure) -> list[float | None]:
+    return [x if x is None else float(f"{x:.10g}") for x in (figure.value, *(figure.bounds or (None, None)))]
 
 
 class Overview:
     def __init__(self, points: Points) -> None:
         self._points = points
         self._units = {name: figure.unit for entry in points.all for name, figure in entry.figures.items()}
-        self._scores = [name for name in self._units if name.startswith("quality.")]
-        self.columns = [name for name in (*_TIMES, *self._scores, *_MEMORY, *_SHARES) if name in self._units]
-        self._metrics = [*self.columns, *(name for name in _CHARTED_ONLY if name in self._units)]
+        self._scores = [name for name in self._units if is_score(name)]
+        self.columns = [name for name in (LATENCY, *_TIMES, *self._scores, *_MEMORY, *_SHARES) if name in self._units]
+        self._metrics = [*self.columns, *(name for name in self._units if name not in (*self.columns, *LATENCIES))]
         self._values = {
             key: {order(entry.row.setting(key)): entry.row.setting(key) for entry in points.all} for key in points.keys
         }
@@ -53,11 +58,7 @@ class Overview:
         if name not in entry.figures:
             return ""
         figure = entry.figures[name]
-        text = figure_text(name, figure)
-        if name == LATENCY and "interval" in entry.row.latency:
-            low, high = entry.row.latency["interval"]
-            half = (high - low) / 2 / figure.value
-            return f"{text} ±{half:.0%}" if half < 1 else f"{text} ± over 100%"
+        text = latency_text(figure) if name == LATENCY else figure_text(name, figure)
         return text.removesuffix(f" {figure.unit}") if "/" in figure.unit else text
 
     def points(self) -> list[dict[str, Any]]:
@@ -74,13 +75,9 @@ class Overview:
                 "keys": [self._place(entry, key) for key in points.keys],
                 "work": [works[entry.work], points.label(entry, points.work_keys)],
                 "inputs": [inputs[self._examples(entry)], points.label(entry, shapes)],
-                "figures": {
-                    name: [x if x is None else float(f"{x:.10g}") for x in entry.figures[name][:3]]
-                    for name in self._metrics
-                    if name in entry.figures
-                },
+                "figures": {name: _drawn(entry.figures[name]) for name in self._metrics if name in entry.figures},
                 "cells": [self._cell(entry, name) for name in self.columns],
-                "trials": len(entry.row.latency.get("trial_values", ())) or 1,
+                "trials": len(entry.row.latency.trials if entry.row.latency else ()) or 1,
                 "bounds": entry.bounds,
                 "warnings": list(dict.fromkeys(notice["code"] for notice in entry.row.warnings)),
             }
@@ -105,5 +102,5 @@ class Overview:
             "scaling": shared(self._metrics, self._points.ok) if swept else [],
             "memory": shared(memory, timed),
             "quality": shared(self._scores, timed),
-            "efficiency": shared(list(_SHARES), self._points.ok, 1),
+            "efficiency": shared(_SHARES, self._points.ok, 1),
         }

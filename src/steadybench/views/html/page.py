@@ -69,7 +69,7 @@ class Report:
         elif path.name == "verdict.json" or "comparisons" in data:
             self._judgements.append(verdicts.gate(data, path))
         else:
-            self._add(store.checked(data, path))
+            self._add(Result.from_dict(data, path))
 
     def _add(self, result: Result) -> None:
         entry, facts = Entry.of(result), surroundings(result)
@@ -99,6 +99,7 @@ class Report:
         self._pack(
             {
                 "keys": keys,
+                "scales": units.SCALES,
                 "metrics": overview.metrics(),
                 "columns": overview.columns,
                 "views": views,

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from steadybench.core import cache, files
+from steadybench.core.result import Environment
 from steadybench.engines.pytorch.efficiency import probe
 from steadybench.engines.pytorch.sizes.unknown import Unknown
 from steadybench.measure.session import Progress, Session
@@ -29,7 +30,7 @@ class _Probed(msgspec.Struct):
 class Machine:
     """One device, as this point uses it. `found` is the point's environment, and `sharers` the ranks on the device."""
 
-    def __init__(self, session: Session, device: torch.device, sharers: int, found: dict[str, Any]) -> None:
+    def __init__(self, session: Session, device: torch.device, sharers: int, found: Environment) -> None:
         self._session, self._device, self._sharers = session, device, sharers
         self._threads = torch.get_num_threads() * sharers if device.type == "cpu" else 1
         launcher = asdict(session.experiment.launcher)

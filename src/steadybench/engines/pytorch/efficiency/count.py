@@ -59,7 +59,7 @@ def _mean_cache_bytes(cache: Any, steps: int) -> int:
     )
 
 
-def count(model: Any, call: Callable[..., Any], new_tokens: int | None) -> tuple[dict[str, Any], str | None]:
+def count(model: Any, call: Callable[..., Any], new_tokens: int | None) -> tuple[Any, str | None]:
     """The record of the work, and why decoding is missing from it, if it is. `new_tokens` is None for forward."""
     counter = WorkCounter(census.held_tensors(model))
     marks, caches = _TwoTokens(counter), [None]

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from steadybench.core import samples
 from steadybench.core.errors import PointFailure
-from steadybench.core.result import Rank
+from steadybench.core.result import Rank, Work
 from steadybench.engines.pytorch.efficiency import ceilings, probe
 from steadybench.engines.pytorch.efficiency.count import count
 from steadybench.engines.pytorch.sizes.unknown import Unknown, because
@@ -98,6 +98,6 @@ def _beaten(record: Rank) -> list[str]:
     return [kind for kind in _BEYOND_THE_PROBE if any(share > 1 for share in samples.shares([record], kind))]
 
 
-def _name_dtypes(work: dict[str, Any], tf32: bool) -> None:
+def _name_dtypes(work: Work, tf32: bool) -> None:
     work["dtypes"] = {"tf32" if tf32 and name == "float32" else name: part for name, part in work["dtypes"].items()}
     work["dtype"] = next(iter(work["dtypes"]))

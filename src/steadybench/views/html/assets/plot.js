@@ -5,11 +5,6 @@ const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9
 const SHAPES = ["circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star"];
 const INK = "#1c2430";
 const GREY = "#66707e";
-const SCALES = {
-  s: [["s", 1], ["ms", 1e-3], ["µs", 1e-6]],
-  B: [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]],
-  share: [["%", 0.01]],
-};
 
 /** Strings among the children become text, never markup. */
 function element(tag, properties = {}, ...children) {
@@ -48,7 +43,7 @@ function axisTitle(text) {
 /** The unit that suits these values: `of` converts to it, `text` writes a value, `title` names an axis. */
 function scaleFor(unit, values) {
   const largest = Math.max(0, ...values);
-  const scales = SCALES[unit] ?? [[unit, 1]];
+  const scales = data.scales[unit] ?? [[unit, 1]];
   const [name, size] = scales.find(([, size]) => largest >= 2 * size) ?? scales.at(-1);
   return {
     of: (value) => value / size,
