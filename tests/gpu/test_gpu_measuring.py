@@ -75,6 +75,12 @@ def test_working_memory_is_a_known_allocation(on_gpu, llama):
     del held
 
 
+def test_working_memory_is_unavailable_under_cuda_graphs(bench_gpu, llama):
+    options = ("backend.torch_compile=true", "backend.torch_compile_config.mode=reduce-overhead")
+    metrics = bench_gpu(llama, FORWARD, *options, "scenario.warmup_runs=3").ok["metrics"]
+    assert "CUDA graphs" in metrics["memory.working"]["unavailable"] and metrics["memory.device_reserved"]["value"] > 0
+
+
 def test_device_memory_is_the_weights_and_the_call(bench_gpu, wide):
     result = bench_gpu(wide, FORWARD, LARGE, "backend.torch_dtype=bf16").ok
     weights, working, peak, reserved = (

@@ -176,7 +176,7 @@ def test_a_build_without_cuda_is_never_passed_off_as_one(ort):
 
 
 def test_what_the_cuda_path_asks_of_the_library_works_on_the_cpu(ort):
-    backend, options = ort().backend, sessions.options()
+    backend, options = ort().engine, sessions.options()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = sessions.start(backend.artifact.path, options)
     (part, *_) = session.get_provider_graph_assignment_info()

@@ -8,7 +8,7 @@ from steadybench.core.result import Notice, Result
 from steadybench.views import efficiency, profile, quality, units
 from steadybench.views.document import Document, Line, Table
 
-_NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable")
+_NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable", "waits_at_tokens")
 
 
 def notice_line(notice: Notice, where: str = "") -> Line:

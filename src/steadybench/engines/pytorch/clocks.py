@@ -36,6 +36,11 @@ class CudaClock(Clock):
 
 
 class MpsClock(Clock):
+    CAVEAT = (
+        "On MPS the clock waits for the GPU at every token, so the host cannot queue the next step meanwhile. Your own "
+        "generate call may be faster. Compare these token times only with others from MPS."
+    )
+
     def synchronize(self) -> None:
         torch.mps.synchronize()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from steadybench.engines.pytorch.clocks import MpsClock
 from steadybench.engines.pytorch.generation import Generation
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
 from steadybench.engines.pytorch.parts import called_by_generate, stepping
@@ -43,6 +44,8 @@ class PyTorchEngine(ModuleEngine):
         return self._bound(function, self.workload.inputs, self.workload.kwargs)
 
     def generate(self, mark: Callable[[], None]) -> Callable[[], Any]:
+        if self.device.type == "mps":
+            self.session.warn("waits_at_tokens", MpsClock.CAVEAT)
         self._generation = Generation(self.bind(), mark, self.workload, self.source.config)
         return self._generation
 

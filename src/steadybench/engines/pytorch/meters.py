@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from steadybench.measure.meters import Meter
+from steadybench.measure.meters import Meter, Unavailable
 
 
 @dataclass
@@ -28,6 +28,11 @@ class GpuGrowth(Meter):
     metric = "memory.working"
 
     def start(self) -> None:
+        if any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()):
+            raise Unavailable(
+                "CUDA graphs work in pools of their own, where the allocator sees no call; "
+                "memory.device_reserved includes those"
+            )
         for gpu in self.gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
         self._before = sum(map(torch.cuda.memory_allocated, self.gpus))
