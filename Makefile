@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib src || true
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: run setup test test-all lint docs gpu-wheels gpu-check
+.PHONY: run setup test test-all lint lint-workflows docs gpu-wheels gpu-check
 
 run: .venv/.core
 	$(BIN)/bench --config-name=llama_bnb backend.torch_dtype=float16
@@ -15,13 +15,24 @@ setup: .venv/.extras
 test: lint
 	$(PYTEST) -m "not slow"
 
-test-all: lint
+test-all: lint lint-workflows
 	$(PYTEST)
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# actionlint is no Python package. Without one on PATH, it comes from conda-forge, with the shellcheck that it calls.
+LINTERS := build/linters
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+
+lint-workflows: $(if $(shell command -v actionlint),,$(LINTERS)/bin/actionlint)
+	PATH="$$PATH:$(CURDIR)/$(LINTERS)/bin" actionlint .github/workflows/*.yml examples/workflows/*.yml
+
+$(LINTERS)/bin/actionlint:
+	@test -n "$(CONDA)" || { echo "Put actionlint on PATH, or micromamba, mamba or conda to install it."; exit 1; }
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(LINTERS)" --override-channels --channel conda-forge actionlint shellcheck
 
 docs: .venv/.core
 	$(BIN)/python -m steadybench.views.reference > docs/options.md
