@@ -10,7 +10,8 @@ on:
     paths:
       - constraints.txt
       - pyproject.toml
-      - src/steadybench/gating/**
+      - src/steadybench/analysis/**
+      - src/steadybench/studies/**
       - .github/actions/gate/**
       - .github/workflows/regression.yml
 
@@ -28,10 +29,16 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 2
           persist-credentials: false
+      - name: Find the commit that the pull request was merged onto
+        id: base
+        run: |
+          sha=$(git rev-parse HEAD^1)
+          echo "sha=$sha" >> "$GITHUB_OUTPUT"
       - uses: actions/checkout@v4
         with:
-          ref: ${{ github.event.pull_request.base.sha }}
+          ref: ${{ steps.base.outputs.sha }}
           path: base
           persist-credentials: false
       - uses: actions/setup-python@v5

@@ -11,15 +11,22 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - name: Check out the pull request
+      - name: Check out the pull request, merged onto its base
         uses: actions/checkout@v4
         with:
           path: head
+          fetch-depth: 2
           persist-credentials: false
-      - name: Check out its base
+      # The event's base.sha can be older, and what landed since would then count as the pull request's change.
+      - name: Find the commit that it was merged onto
+        id: base
+        run: |
+          sha=$(git -C head rev-parse HEAD^1)
+          echo "sha=$sha" >> "$GITHUB_OUTPUT"
+      - name: Check out that commit
         uses: actions/checkout@v4
         with:
-          ref: ${{ github.event.pull_request.base.sha }}
+          ref: ${{ steps.base.outputs.sha }}
           path: base
           persist-credentials: false
       - uses: actions/setup-python@v5

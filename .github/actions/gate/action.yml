@@ -30,7 +30,9 @@ inputs:
     description: The interpreter that runs steadybench, and each side that sets no `launcher.python`.
     default: python
   install:
-    description: Install steadybench, from this action's own commit, into that interpreter's environment.
+    description: >-
+      Install steadybench, from this action's own commit, into that interpreter's environment.
+      No package that is there changes its version.
     default: "true"
 
 outputs:
@@ -49,8 +51,17 @@ runs:
       shell: bash
       env:
         GATE_PYTHON: ${{ inputs.python }}
+      # This is the environment under test. What it has stays as it is; what it lacks comes at steadybench's own pins.
       run: |
-        "$GATE_PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH/../../.."
+        root="$GITHUB_ACTION_PATH/../../.."
+        pins="$RUNNER_TEMP/steadybench-constraints.txt"
+        "$GATE_PYTHON" -m pip list --format=freeze --exclude steadybench | cat - "$root/constraints.txt" |
+          awk -F == '{ name = tolower($1); gsub(/[_.]/, "-", name) } !seen[name]++' > "$pins"
+        "$GATE_PYTHON" -m pip install --quiet --constraint "$pins" "$root" || {
+          echo "::error::steadybench could not be installed without changing the environment under test." \
+            "If pip names a conflict above, install versions that suit both before this step."
+          exit 2
+        }
     - name: Gate
       id: gate
       shell: bash
