@@ -37,7 +37,8 @@ ONLY_IN = {
     "torch transformers peft bitsandbytes deepspeed accelerate huggingface_hub": {"runtime"},
     "onnx onnxruntime datasets sklearn scipy": {"runtime"},
     "numpy": {"runtime", "analysis"},
-    "hydra omegaconf submitit": {"compose"},
+    "hydra omegaconf": {"compose"},
+    "submitit": {"launchers"},
     "rich": {"render"},
 }
 

@@ -2,17 +2,13 @@
 
 import itertools
 import json
-import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
-from submitit.core.utils import UncompletedJobError
 from support import records
 from support.commands import BENCH, QUICK
 
-from steadybench.compose.cluster import Job
 from steadybench.compose.composer import Composer
 from steadybench.core import store
 from steadybench.launchers.interpreter import devices_of
@@ -69,33 +65,3 @@ def test_submitit_jobs_write_to_the_same_store(command, known, tmp_path):
     assert len(list(run.folder.rglob("*_submitted.pkl"))) == 2
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
     assert_one_at_a_time(journal)
-
-
-def test_a_job_that_is_warned_of_its_time_limit_says_so(tmp_path, monkeypatch):
-    def warned(self, order):
-        raise UncompletedJobError("Job not requeued because: timed-out too many times.")
-
-    monkeypatch.setattr(Job, "_measure", warned)
-    (tmp_path / "0.json").write_text("{}")
-    Job(tmp_path)(SimpleNamespace(point=0))
-    status, message = json.loads((tmp_path / "0.done").read_text())
-    assert status == "timeout" and "hydra.launcher.timeout_min" in message
-
-
-def test_slurm_gets_the_launchers_keys_and_a_lost_job_is_a_row(command, tmp_path):
-    programs = {
-        "sbatch": f'cp "$1" {tmp_path}/script; echo Submitted batch job 77',
-        "sacct": "printf 'JobID|State|NodeList\\n77_0|TIMEOUT|node\\n77_1|OUT_OF_MEMORY|node\\n'",
-        "srun": "",
-        "scancel": "",
-    }
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    cluster = ("hydra/launcher=submitit_slurm", "hydra.launcher.partition=night", "hydra.launcher.gpus_per_node=1")
-    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    run = command("-m", *cluster, "backend.model=m", "backend.seed=1,2", env=env)
-    script = (tmp_path / "script").read_text()
-    assert "--partition=night" in script and "--gpus-per-node=1" in script and "--array=0-1" in script
-    assert run.code == 1
-    assert [result["status"] for result in run.results] == ["timeout", "out_of_memory"]

@@ -5,13 +5,14 @@ import sys
 from pathlib import Path
 
 from steadybench.analysis.rows import Row
-from steadybench.compose.cluster import ClusterRunner, launcher_kind
+from steadybench.compose.cluster import queue_of
 from steadybench.compose.grid import Grid
 from steadybench.config.launcher import InlineConfig
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
 from steadybench.core.files import write_atomically
 from steadybench.studies.bench.bench import Bench
+from steadybench.studies.cluster import ClusterRunner
 from steadybench.studies.points import plan
 from steadybench.studies.sweep import Runner
 from steadybench.views import document, point, sweep, units
@@ -24,7 +25,7 @@ class Execution:
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
-        self._on_cluster = launcher_kind(grid) is not None
+        self._queue = queue_of(grid)
         self.plan = plan(grid)
         self._first = next(iter(self.plan))
         self.results: list[Path] = []
@@ -35,9 +36,7 @@ class Execution:
         inline = isinstance(self._first.experiment.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
         observer = PlainProgress(sys.stderr) if inline else progress_on(sys.stderr)
         bench = Bench(observer, many=self.plan.trials > 1)
-        runner: Runner | ClusterRunner = (
-            ClusterRunner(self._grid, self.plan, observer) if self._on_cluster else Runner(self.plan, bench)
-        )
+        runner = ClusterRunner(self.plan, bench, self._queue) if self._queue else Runner(self.plan, bench)
         try:
             with observer, bench:
                 for note in self._grid.notes:

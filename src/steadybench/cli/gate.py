@@ -93,10 +93,10 @@ def _matchups(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: 
 
 def prepared(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: Criteria, limits: Limits) -> Gate:
     """`own_lines` are each side's overrides. Raises ConfigError."""
-    from steadybench.compose.cluster import launcher_kind
+    from steadybench.compose.cluster import queue_of
 
     criteria.require_known()
-    if launcher_kind(shared) is not None:
+    if queue_of(shared) is not None:
         raise ConfigError(
             "A gate runs both sides on this machine. Remove hydra/launcher, and submit the gate as a job."
         )

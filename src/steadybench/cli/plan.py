@@ -4,7 +4,7 @@ import sys
 
 from steadybench.analysis.rows import Row
 from steadybench.cli.arguments import Parser, composer_for
-from steadybench.compose.cluster import launcher_kind
+from steadybench.compose.cluster import queue_of
 from steadybench.compose.grid import Grid
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import EXIT_OK
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--no-estimates", action="store_true", help="only check and list: read no model's shape")
     options = parser.parse_intermixed_args(arguments)
     grid = Grid(composer_for(options), options.overrides, options.multirun)
-    launcher_kind(grid)
+    queue_of(grid)
     checked = plan(grid)
     for note in grid.notes:
         print(note, file=sys.stderr)
