@@ -47,7 +47,8 @@ FETCH = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest wh
 gpu-wheels:
 	rm -rf wheels
 	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels "antlr4-python3-runtime==4.9.*"
-	$(FETCH) --find-links wheels hydra-core "omegaconf<2.4" hypothesis nvidia-ml-py psutil pytest rich
+	$(FETCH) --find-links wheels hydra-core hydra-submitit-launcher "omegaconf<2.4" hypothesis msgspec \
+		nvidia-ml-py psutil pytest rich
 	$(FETCH) --no-deps bitsandbytes
 
 gpu-check: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/$(GPU_SITE)
