@@ -25,7 +25,7 @@ class Grid(Sequence[Point]):
         self.composer = composer
         sweeps = [line for line in lines if composer.parse(line).is_sweep_override()]
         self.base = composer.base([line for line in lines if line not in sweeps])
-        self.command = ["bench", *["-m"] * multirun, *composer.flags, *map(redact.scrub_override, lines)]
+        self._typed = ["bench", *["-m"] * multirun, *composer.flags, *lines]
         hydra = self.base.composed.hydra
         self.sweeping = multirun or hydra.mode == RunMode.MULTIRUN
         if not str(self.base.keys.raw["sweeper"].get("_target_")).endswith(".BasicSweeper"):
@@ -43,6 +43,10 @@ class Grid(Sequence[Point]):
             with self._placed(key):
                 composer.parse(f"{key}={value}")
         self._axes = self._expand([*(f"{key}={value}" for key, value in params.items()), *lines])
+
+    @property
+    def command(self) -> list[str]:
+        return list(map(redact.scrub_override, self._typed))
 
     @property
     def notes(self) -> list[str]:

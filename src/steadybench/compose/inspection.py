@@ -37,20 +37,21 @@ def _config(composer: Composer, options: argparse.Namespace) -> str:
         if experiment.refusal:
             print(f"note: this would be refused. {redact.scrub(experiment.refusal)}", file=sys.stderr)
         data |= asdict(experiment)
+    data = redact.redacted(data)
     for part in options.package.split(".") if options.package not in (None, "_global_") else ():
         if not isinstance(data, dict) or part not in data:
             known = suggest(part, data, "keys") if isinstance(data, dict) else ""
             raise ConfigError(f"--package {options.package} is not in the config. {known}")
-        data = redact.redacted(data)[part]
+        data = data[part]
     if not isinstance(data, dict | list):
         return f"{data}\n"
     unicode = "utf" in str(sys.stdout.encoding).lower()  # elsewhere YAML's escapes keep what would be printed as `?`
-    return yaml.dump(redact.redacted(data), Dumper=get_omega_conf_dumper(), allow_unicode=unicode, sort_keys=False)
+    return yaml.dump(data, Dumper=get_omega_conf_dumper(), allow_unicode=unicode, sort_keys=False)
 
 
 def inspect(composer: Composer, options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     if options.cfg:
-        sys.stdout.write(redact.scrub(_config(composer, options)))
+        sys.stdout.write(_config(composer, options))
         return
     text = io.StringIO()
     search = composer.search

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from steadybench.compose.expansion import MOST_LEVELS
-from steadybench.compose.spelling import is_plain_integer, is_text_key
+from steadybench.compose.spelling import in_free_map, is_plain_integer, is_text_key
 from steadybench.config.experiment import GROUPS
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError
@@ -61,7 +61,10 @@ def parse(parser: OverridesParser, line: str) -> Override:
         except HydraException as error:
             problem = problem or str(error).splitlines()[0]
     shown = redact.scrub_override(line)
+    if equals and in_free_map(key.split(".")):  # where a secret may stand under a mistyped name
+        shown = f"{key}={redact.MASK}"
     if not equals:
+        shown = redact.MASK if re.fullmatch(r"\w{16,}", line) and redact.looks_random(line) else shown
         raise ConfigError(
             f"'{shown}' is neither a command nor an override. An override is key=value, as in backend.model={shown}; "
             "`bench --help` lists the commands."

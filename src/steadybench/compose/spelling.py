@@ -14,7 +14,7 @@ import yaml
 from steadybench.compose.yaml_file import TAG, Loader
 from steadybench.config.values import canonical_dtype
 
-_ARGUMENTS = re.compile(r"(?!model_config).*_(kwargs|configs?|scaling)|overrides")
+_ARGUMENTS = re.compile(r"(?!model_config).*_(kwargs|configs?|scaling)|overrides|kwargs")
 _TEXT = re.compile(
     r"model|processor|(.*_)?(name|revision|(?<!per_)token|(sub)?dir|path|subfolder|variant|text|prompt|modules)"
 )
@@ -27,6 +27,10 @@ _UNQUOTED = Loader("")
 def is_path_key(key: str) -> bool:
     """Whether a key of this name may hold a file or folder to read."""
     return bool(_READ_FROM.fullmatch(key))
+
+
+def in_free_map(keys: Sequence[str]) -> bool:
+    return any(key in _VARIABLES or _ARGUMENTS.fullmatch(key) for key in keys)
 
 
 def is_text_key(keys: Sequence[str]) -> bool:

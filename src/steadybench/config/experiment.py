@@ -147,7 +147,7 @@ class Experiment(Section):
         for name, group in self.groups.items():
             settings |= {f"{name}.name": group.name, **dict(_changes(group)), **flatten(group.foreign, group.prefix)}
         return {
-            key: redact.redacted(value)
+            key: redact.redacted(value, key=key)
             for key, value in without(settings, Role.INCIDENTAL, Role.SECRET).items()
             if not redact.is_secret(key.rpartition(".")[2], value)
         }

@@ -114,14 +114,17 @@ class Section:
             coerced = coerce({} if value is None and typing.get_origin(hint) is dict else value, hint)
             return parse(coerced) if parse and coerced is not None else coerced
         except ValueError as error:
-            shown = "null" if value is None else value
-            raise ConfigError(f"{cls.prefix}{name}={shown} is not valid. {error}", cls.prefix + name) from None
+            key = cls.prefix + name
+            # What is meant for a free map may hold a secret under a mistyped name, or under none.
+            is_map = typing.get_origin(hint) is dict or isinstance(value, Mapping)
+            shown = "null" if value is None else redact.redacted(value, key=key)
+            raise ConfigError(f"{key}{'' if is_map else f'={shown}'} is not valid. {error}", key) from None
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
         if not isinstance(data, Mapping):
             key, known = cls.prefix.rstrip("."), suggest(data, cls.key_names(), "keys")
-            raise ConfigError(f"{key} must be a map of options, not {data!r}. {known}", key)
+            raise ConfigError(f"{key} must be a map of options, not {redact.redacted(data)!r}. {known}", key)
         for name in data:
             cls.require_key(str(name))
         return cls(**data)
@@ -165,8 +168,9 @@ class Group(Section):
     def from_dict(cls, data: Any) -> Self:
         if not isinstance(data, Mapping):
             group = cls.prefix.rstrip(".")
+            if ":" in str(data):  # it may be a whole block, secrets and all
+                raise ConfigError(f"{group} holds options, not one value. Put a space after each key's colon.", group)
             advice = f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'."
-            advice = "Put a space after each key's colon." if ":" in str(data) else advice
             raise ConfigError(f"{group} holds options, so it cannot be {data!r}. {advice}", group)
         target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
         siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
