@@ -17,6 +17,7 @@ from steadybench.core.errors import PointFailure
 from steadybench.system import cpu, gpus
 
 BOOT = Path(__file__).with_name("boot.py")
+_FOR_THE_LOG = ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "PYTHONUNBUFFERED")
 
 
 def device_variables(backend: BackendConfig, env: Mapping[str, str]) -> dict[str, str]:
@@ -34,7 +35,7 @@ def device_variables(backend: BackendConfig, env: Mapping[str, str]) -> dict[str
 
 
 def worker_environment(experiment: Experiment) -> dict[str, str]:
-    merged = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **experiment.launcher.env}
+    merged = {**dict.fromkeys(_FOR_THE_LOG, "1"), **os.environ, **experiment.launcher.env}
     env = {name: value for name, value in merged.items() if value is not None}
     return env | device_variables(experiment.backend, env)
 

@@ -1,17 +1,21 @@
 """One text file as rows."""
 
+import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from steadybench.config.dataset import TABLE_SUFFIXES, DatasetConfig
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import delimited
-from steadybench.hf.data.table import Part, shown
+from steadybench.hf.data import columns
+from steadybench.hf.data.table import Part, plain, shown
 
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN = 30  # lines
 _BETWEEN = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 
 
@@ -22,11 +26,85 @@ def _text(path: Path, dataset: DatasetConfig) -> str:
     except OSError as error:
         raise Unsupported(f"{path} cannot be read: {error.strerror}. Check the file.") from None
     except UnicodeError as error:
-        line = data[: getattr(error, "start", 0)].count(b"\n") + 1
+        line = data.count(b"\n", 0, error.start if isinstance(error, UnicodeDecodeError) else 0) + 1
         raise Unsupported(
             f"{path}, line {line}: this is not {(dataset.encoding or 'utf-8').removesuffix('-sig')} text. Save the "
             f"file as UTF-8, or set {dataset.prefix}encoding (cp1252 for Windows in western Europe and the Americas)."
         ) from None
+
+
+def _reader(lines: list[str], delimiter: str, **dialect: Any) -> Any:
+    csv.field_size_limit(2**31 - 1)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
+
+
+def _header(lines: list[str], dataset: DatasetConfig) -> tuple[int, str]:
+    """Its index and delimiter. It is the first line that is about as wide as the rows, best with a known name in it."""
+    known = set(map(plain, columns.expected(dataset)))
+    candidates = []
+    for delimiter in dataset.delimiter or _DELIMITERS:
+        rows = [next(_reader([line], delimiter)) for line in lines[:_HEADER_WITHIN]]
+        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        usual, agreeing = Counter(filter(None, reversed(filled))).most_common(1)[0] if any(filled) else (0, 0)
+        for index, row in enumerate(rows):
+            # One known word may be a title or a row's text, unless the line is the first of full width.
+            named = len(known & set(map(plain, row)))
+            is_first_full = filled[index] >= usual and all(count < usual for count in filled[:index])
+            if filled[index] and (named > 1 or is_first_full):
+                candidates.append(((named, usual > 1, agreeing, -index), index, delimiter))
+    _, index, delimiter = max(candidates, key=lambda candidate: candidate[0], default=((), 0, ","))
+    return index, delimiter
+
+
+def _rows(name: str, lines: list[str], start: int, delimiter: str) -> list[tuple[int, int, list[str]]]:
+    """Each row's first line, last line and cells."""
+    # Many TSV files, such as GLUE's, use no quoting: each line is a row, and its quotation marks are text.
+    could_be_bare = delimiter == "\t" and len({line.count("\t") for line in lines[start:] if line.strip()}) == 1
+    reader, rows, last = _reader(lines[start:], delimiter, strict=True), [], start
+    try:
+        for cells in reader:
+            rows.append((last + 1, last := start + reader.line_num, [cell.strip() for cell in cells]))
+    except csv.Error:
+        if not could_be_bare:
+            raise Unsupported(
+                f"{name}, line {last + 1}: a quotation mark opens a cell and does not close it at the cell's end. "
+                'Put the whole cell in quotation marks, and double those inside it: "a ""fine"" film".'
+            ) from None
+    if could_be_bare and len(rows) < len(lines) - start:
+        return [(n, n, [cell.strip() for cell in line.split("\t")]) for n, line in enumerate(lines[start:], start + 1)]
+    return rows
+
+
+def _delimited(name: str, text: str, dataset: DatasetConfig) -> Part:
+    """Every cell stays text, so that `NA` and `null` are words like any other."""
+    lines = io.StringIO(text).readlines()
+    start, delimiter = _header(lines, dataset)
+    (_, _, names), *body = _rows(name, lines, start, delimiter)
+    for repeated, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise Unsupported(f"{name}, line {start + 1}: {count} columns are named {repeated}. Rename all but one.")
+    width = max((index + 1 for index, cell in enumerate(names) if cell), default=0)
+    rows, numbers, merged = [], [], []
+    for first, last, cells in body:
+        if any(cells[width:]):
+            raise Unsupported(
+                f"{name}, line {first} has {len(cells)} cells, and the header in line {start + 1} has {width}. Put "
+                f"text that holds {delimiter!r} in quotation marks; or, if that is not the separator, "
+                f"set {dataset.prefix}delimiter."
+            )
+        if any(cells):
+            rows.append({key: cell for key, cell in zip(names, cells, strict=False) if key})
+            numbers.append(first)
+        if last > first and width > 1 and all(line.count(delimiter) >= width - 1 for line in lines[first - 1 : last]):
+            merged.append(f"lines {first} to {last}")
+    part = Part.of(name, rows, numbers)
+    if titles := [line.strip() for line in lines[:start] if line.strip(f"{delimiter} \n")]:
+        part.skipped.append(f"what stands above the header in line {start + 1} ({shown(titles[0])})")
+    if blank := len(body) - len(rows):
+        part.skipped.append(f"blank rows ({blank})")
+    if merged:
+        part.skipped.append(f"the line ends in {merged[0]}, which are one row unless a quotation mark was left open")
+    return part
 
 
 def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
@@ -80,23 +158,18 @@ def _json(name: str, text: str) -> Part:
 
 def _conll(name: str, text: str) -> Part:
     """A word on each line, with its tag last, and a blank line after each sentence."""
-    rows: list[dict[str, list[str]]] = []
-    starts, is_open = [], False
+    sentences: dict[int, list[list[str]]] = {}  # by their first lines
+    start = 0
     for number, line in enumerate(text.split("\n"), 1):
         fields = re.findall(r"[^ \t]+", line)
-        is_comment = not is_open and re.match(r"# \S+ ?[=:] ", line)
-        if not fields or fields[0] == "-DOCSTART-" or is_comment:
-            is_open = False
-            continue
-        if len(fields) < 2:
+        if not fields or fields[0] == "-DOCSTART-" or (not start and re.match(r"# \S+ ?[=:] ", line)):
+            start = 0
+        elif len(fields) < 2:
             raise Unsupported(f"{name}, line {number}: {shown(line)} is not a word and its tag. Mend it.")
-        if not is_open:
-            rows.append({"tokens": [], "ner_tags": []})
-            starts.append(number)
-            is_open = True
-        rows[-1]["tokens"].append(fields[0])
-        rows[-1]["ner_tags"].append(fields[-1])
-    return Part.of(name, rows, starts)
+        else:
+            sentences.setdefault(start := start or number, []).append(fields)
+    rows = [{"tokens": [word[0] for word in s], "ner_tags": [word[-1] for word in s]} for s in sentences.values()]
+    return Part.of(name, rows, list(sentences))
 
 
 def read(path: Path, dataset: DatasetConfig, task: str) -> Part:
@@ -111,12 +184,10 @@ def read(path: Path, dataset: DatasetConfig, task: str) -> Part:
         raise Unsupported(f"{path} is empty. Check the file.")
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _json(name, text)
-    if suffix in (".csv", ".tsv") or dataset.delimiter:
-        return delimited.read(name, text, dataset)
-    if is_tagged or suffix != ".txt":
-        return _conll(name, text)
     lines = text.removesuffix("\n").split("\n")
-    known = [dataset.data_keys.primary or "text", *(dataset.ref_keys or ["label"])]
-    if "\t" in lines[0] and set(known) & set(lines[0].lower().split("\t")):  # a spreadsheet's "Text" format
-        return delimited.read(name, text, dataset)
-    return Part(name, {"text": lines}, len(lines), range(1, len(lines) + 1))
+    is_plain = suffix == ".txt" and not is_tagged
+    known = {dataset.data_keys.primary or "text", *(dataset.ref_keys or ["label"])}
+    has_header = "\t" in lines[0] and known & set(lines[0].lower().split("\t"))  # a spreadsheet's "Text" format
+    if suffix in (".csv", ".tsv") or dataset.delimiter or (is_plain and has_header):
+        return _delimited(name, text, dataset)
+    return Part(name, {"text": lines}, len(lines), range(1, len(lines) + 1)) if is_plain else _conll(name, text)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from steadybench.config.dataset import DatasetConfig, datasets_of
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import folders, library
+from steadybench.hf.data import splits
 from steadybench.measure.session import Session
 
 _HASHED_WHOLE = 2**28  # bytes; beyond them, sizes and times stand for the content
@@ -25,9 +25,9 @@ def fingerprint(session: Session, dataset: DatasetConfig) -> str:
     dataset.require_present()
     root = Path(dataset.path or "")
     if not root.exists():
-        return digest((name, split._fingerprint) for name, split in sorted(library.load(dataset).items()))
+        return digest((name, split._fingerprint) for name, split in sorted(splits.from_library(dataset).items()))
     try:
-        paths = {path: path.stat() for path in (folders.contents(root) if root.is_dir() else [root])}
+        paths = {path: path.stat() for path in (splits.contents(root) if root.is_dir() else [root])}
         is_small = sum(stat.st_size for stat in paths.values()) <= _HASHED_WHOLE
         return digest(
             piece
