@@ -41,11 +41,6 @@ def test_a_share_is_the_work_over_its_time_over_the_limit(tmp_path):
     assert not result.warnings
 
 
-def test_a_share_above_the_limit_is_explained(tmp_path):
-    (warning,) = result_with(tmp_path, 100e9, 8e9).warnings
-    assert warning["code"] == "above_limit" and "MBU is 125%" in warning["message"]
-
-
 @pytest.fixture
 def probes(monkeypatch, tmp_path):
     """The calls of a stand-in probe, on a machine with no cache. It answers with `answer`, and `rates` by dtype."""

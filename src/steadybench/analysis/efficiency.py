@@ -1,10 +1,8 @@
 """Which of the machine's limits each phase of a call is nearest to."""
 
-from collections.abc import Iterator
 from statistics import median
 
-from steadybench.core.metrics import METRICS
-from steadybench.core.result import Notice, Result, Trial
+from steadybench.core.result import Result
 from steadybench.core.samples import shares
 
 
@@ -17,7 +15,7 @@ def pressures(result: Result) -> dict[str, dict[str, float]]:
             name: [share for ranks in measured for share in shares(ranks, kind, phase)]
             for name, kind in (("compute", "flops"), ("memory", "bandwidth"))
         }
-        if all(samples.values()):
+        if all(values and max(values) <= 1 for values in samples.values()):
             found[phase] = {name: median(values) for name, values in samples.items()}
     return found
 
@@ -25,20 +23,3 @@ def pressures(result: Result) -> dict[str, dict[str, float]]:
 def bounds(result: Result) -> dict[str, str]:
     """The limit, `compute` or `memory`, that each phase would meet first."""
     return {phase: max(both, key=both.__getitem__) for phase, both in pressures(result).items()}
-
-
-def notices(trials: list[Trial]) -> Iterator[Notice]:
-    """A share above 100% never stands without its meaning."""
-    causes = {
-        "efficiency.mfu": "the model's kernels skip work that is counted, such as masked attention",
-        "efficiency.mbu": "part of what a step reads stayed in the processor's cache",
-    }
-    for name, cause in causes.items():
-        samples = [share for trial in trials for share in METRICS[name].samples(trial["ranks"])]
-        if samples and median(samples) > 1:
-            yield {
-                "code": "above_limit",
-                "message": f"{METRICS[name].label} is {median(samples):.0%}: the model beat the probe, so read it as "
-                f"being at the limit. Either {cause}, or the probe met a slower moment of the machine. To probe again, "
-                "delete the folder limits in steadybench's cache (~/.cache/steadybench, or STEADYBENCH_CACHE).",
-            }

@@ -5,7 +5,7 @@ from statistics import median
 from typing import cast
 
 from steadybench.core import metrics, stats
-from steadybench.core.result import Metric, Rank, Trial
+from steadybench.core.result import Metric, Rank, Trial, within_limit
 
 
 def _why_unavailable(name: str, ranks: list[Rank]) -> str | None:
@@ -31,12 +31,13 @@ def _summary(unit: str, by_trial: list[Sequence[float]]) -> Metric:
 
 
 def compute(trials: list[Trial]) -> dict[str, Metric]:
-    first = trials[0]["ranks"]
     found: dict[str, Metric] = {}
-    for name, row in metrics.recorded(first).items():
-        by_trial = [samples for trial in trials if (samples := row.samples(trial["ranks"]))]
-        if by_trial:
-            found[name] = _summary(row.unit, by_trial)
-        elif reason := _why_unavailable(name, first):
+    for name, row in metrics.recorded(trials[0]["ranks"]).items():
+        by_trial = [row.samples(trial["ranks"]) for trial in trials]
+        lacking = [trial["ranks"] for trial, samples in zip(trials, by_trial, strict=True) if not samples]
+        # A share is withheld from the fastest trials, and that of the others would be too low.
+        if any(by_trial) and not (lacking and row.unit == "share"):
+            found[name] = within_limit(_summary(row.unit, list(filter(None, by_trial))))
+        elif reason := _why_unavailable(name, lacking[0]):
             found[name] = {"unit": row.unit, "value": None, "unavailable": reason}
     return found

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from statistics import median
 
-from steadybench.analysis import efficiency
 from steadybench.core import stats
 from steadybench.core.result import Notice, Rank, Trial
 from steadybench.core.samples import latencies
@@ -101,4 +100,4 @@ def collect(trials: list[Trial], from_config: list[Notice], new_tokens: int | No
         for notice in _found(trial, new_tokens):
             if notice not in notices and notice["code"] not in earlier:
                 notices.append(notice)
-    return [*notices, *efficiency.notices(trials)]
+    return notices

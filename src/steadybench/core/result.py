@@ -212,6 +212,19 @@ def _is_possible(name: str, metric: Metric) -> bool:
     return all(time is None or time > 0 for time in times)
 
 
+def within_limit(metric: Metric) -> Metric:
+    """A limit that a call went beyond is no limit, so there is no share of it."""
+    if metric["unit"] != "share":
+        return metric
+    if max(metric["value"] or 0, metric.get("max", 0)) > 1:
+        return {
+            "unit": "share",
+            "value": None,
+            "unavailable": "this machine's limit is unknown: the model beat the probe",
+        }
+    return metric | {"interval": [min(1, end) for end in metric["interval"]]} if "interval" in metric else metric
+
+
 def require_whole(trials: list[Trial]) -> None:
     for trial in trials:
         if trial["status"] == "ok" and len({len(rank["calls"]) for rank in trial["ranks"]}) != 1:
@@ -265,6 +278,9 @@ class Result:
         for name, metric in result.metrics.items():
             if not _is_possible(name, metric):
                 raise StoreError(f"it is damaged at metrics.{name} (no measurement gives such figures)")
+        # Older files may hold shares above 100%, with a warning that quotes them.
+        result.metrics = {name: within_limit(metric) for name, metric in result.metrics.items()}
+        result.warnings = [notice for notice in result.warnings if notice["code"] != "above_limit"]
         return result
 
     def __repr__(self) -> str:

@@ -25,7 +25,7 @@ def _table(result: Result, ranks: list[Rank]) -> Table:
         if (share := result.value(share_name)) is not None:
             dtypes = " and ".join(ranks[0]["work"].get("dtypes") or [ranks[0]["work"]["dtype"]])
             limit = units.quantity(rate / share, unit) + (f" in {dtypes}" if kind == "flops" else "")
-            row += [limit, f"{units.quantity(share, 'share', 2)} {METRICS[share_name].label}", bounds[phase]]
+            row += [limit, f"{units.quantity(share, 'share', 2)} {METRICS[share_name].label}", bounds.get(phase, "")]
         table.rows.append(row)
     columns = max(map(len, table.rows), default=0)
     rows = [[*row, *[""] * (columns - len(row))] for row in table.rows]
