@@ -6,6 +6,7 @@ from steadybench.studies.plan.fit import Fit
 from steadybench.studies.points import Plan
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
+from steadybench.views.notices import where
 from steadybench.views.sweep import footnotes, setting_text, short_names
 
 Sizes = dict[int, tuple[Estimate, Fit]]  # by the point's number; one that is refused has none
@@ -17,7 +18,6 @@ _VERDICTS = {
     "tight": ("tight", "which leaves little of {room} for activations and libraries."),
     "offloaded": ("offloaded", "more than {room}, so backend.device_map will offload a part, and calls will be slow."),
 }
-_MOST_LISTED = 12
 
 
 def _cells(estimate: Estimate, fit: Fit) -> list[str]:
@@ -27,11 +27,6 @@ def _cells(estimate: Estimate, fit: Fit) -> list[str]:
         *("unknown" if size is None else units.quantity(size, "B") if size else "none" for size in sizes),
         fit.verdict,
     ]
-
-
-def _where(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
-    return f" (#{', '.join(map(str, numbers[:_MOST_LISTED]))}{more})"
 
 
 def _fit_lines(sizes: Sizes) -> Document:
@@ -45,7 +40,7 @@ def _fit_lines(sizes: Sizes) -> Document:
         need = " to ".join(dict.fromkeys(units.quantity(pick(needs), "B") for pick in (min, max)))
         tag, ending = _VERDICTS[verdict]
         text = f"Weights and cache take {need}, " + ending.format(room=f"{place} ({units.quantity(room, 'B')})")
-        lines.append(Line(text, f"bold {_STYLES[verdict]}", tag + _where(numbers)))
+        lines.append(Line(text, f"bold {_STYLES[verdict]}", tag + where(numbers)))
     return lines
 
 
@@ -61,7 +56,7 @@ def _notes(sizes: Sizes) -> Document:
             texts.append(f"Whether it fits is unknown, because {fit.place}.")
         for text in texts:
             groups.setdefault(text, []).append(number)
-    return [Line(text, "cyan", f"note{_where(numbers)}") for text, numbers in groups.items()]
+    return [Line(text, "cyan", f"note{where(numbers)}") for text, numbers in groups.items()]
 
 
 def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:

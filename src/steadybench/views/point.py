@@ -4,17 +4,10 @@ from collections.abc import Iterator
 
 from steadybench.analysis.rows import Figure
 from steadybench.core.metrics import definition
-from steadybench.core.result import Notice, Result
+from steadybench.core.result import Result
 from steadybench.views import efficiency, profile, quality, units
 from steadybench.views.document import Document, Line, Table
-
-_NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable", "waits_at_tokens")
-
-
-def notice_line(notice: Notice, where: str = "") -> Line:
-    if notice["code"] in _NOTES:
-        return Line(notice["message"], "cyan", f"note{where}")
-    return Line(notice["message"], "yellow", f"warning{where} [{notice['code']}]")
+from steadybench.views.notices import of_point
 
 
 def model_name(result: Result) -> str:
@@ -86,7 +79,7 @@ def _figures(result: Result) -> Document:
 
 
 def describe(result: Result) -> Document:
-    notices: Document = [notice_line(notice) for notice in result.warnings]
+    notices = of_point(result.warnings)
     if not result.ok:
         assert result.error
         failure = Line(result.error["message"], "bold red", result.status)

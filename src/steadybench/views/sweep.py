@@ -7,16 +7,15 @@ from typing import Any
 
 from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Figure, Row, places, varying_keys
 from steadybench.core.metrics import METRICS, is_score
-from steadybench.core.result import LATENCIES, Notice
+from steadybench.core.result import LATENCIES
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-from steadybench.views.point import notice_line
+from steadybench.views.notices import of_points, where
 
 _COLUMNS = {row.name: row.column for row in METRICS.values() if row.column and row.unit != "share"}
 _WHERE_THERE_IS_ROOM = {row.name: row.column for row in METRICS.values() if row.column and row.unit == "share"}
 _ROOM = 120  # characters
 _LONGEST_VALUE = 40
-_MOST_LISTED = 12
 
 Column = tuple[str, str, Callable[[int], str]]  # its header, its alignment, and each row's cell
 
@@ -52,32 +51,21 @@ def latency_text(latency: Figure | None) -> str:
     return f"{text} ±{half:.0%}" if half < 1 else f"{text} ± over 100%"
 
 
-def _where(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
-    return f" (#{', '.join(map(str, numbers[:_MOST_LISTED]))}{more})"
-
-
 def footnotes(rows: list[Row]) -> Document:
     failures: dict[tuple[str, str], list[int]] = {}
-    notices: dict[str, tuple[Notice, list[int]]] = {}
     for number, row in enumerate(rows, 1):
         if row.error is not None:
             failures.setdefault((row.status, row.error), []).append(number)
-        for notice in row.warnings:
-            kind = notice["message"] if notice["code"] == "not_applicable" else notice["code"]
-            notices.setdefault(kind, (notice, []))[1].append(number)
     lines: Document = []
     for (status, message), numbers in failures.items():
         path = rows[numbers[0] - 1].path
         log = f" Log: {path.with_name('worker.log')}" if path and status != "unsupported" else ""
-        lines.append(Line(message + log, "bold red", status + _where(numbers)))
-    for notice, numbers in notices.values():
-        example = f"In #{numbers[0]}: " if len(numbers) > 1 and notice["code"] != "not_applicable" else ""
-        lines.append(notice_line({**notice, "message": example + notice["message"]}, _where(numbers)))
+        lines.append(Line(message + log, "bold red", status + where(numbers)))
+    lines += of_points(row.warnings for row in rows)
     spawned = [number for number, row in enumerate(rows, 1) if row.start_method == "spawn"]
     if spawned and any(row.start_method == "forkserver" and row.values.get("memory.peak") for row in rows):
         text = "These were spawned and others forked, which alone makes their peak higher. Set launcher.start_method."
-        lines.append(Line(text, "cyan", f"note{_where(spawned)}"))
+        lines.append(Line(text, "cyan", f"note{where(spawned)}"))
     return lines
 
 

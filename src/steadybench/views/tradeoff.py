@@ -7,7 +7,7 @@ from typing import Any
 from steadybench.core.metrics import SHARES, definition
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-from steadybench.views.point import notice_line
+from steadybench.views.notices import of_point
 from steadybench.views.units import figure
 
 _SIDES = ("baseline", "optimized")
@@ -88,7 +88,7 @@ def _setting(data: dict[str, Any]) -> Document:
     ]
 
 
-def _remarks(data: dict[str, Any]) -> Iterator[Line]:
+def _remarks(data: dict[str, Any]) -> Iterator[Line | Table]:
     for failure in data["failures"]:
         step = "while it was scored" if failure["step"] == "scoring" else f"at {failure['step']}"
         text = f"The {failure['side']} model failed {step}: {failure['message']} (Log: {failure['log']})"
@@ -103,7 +103,7 @@ def _remarks(data: dict[str, Any]) -> Iterator[Line]:
         yield Line(
             f"{text} {share:.1%} of other examples could still differ; score more to lower that.", "cyan", "note"
         )
-    yield from map(notice_line, data["warnings"])
+    yield from of_point(data["warnings"])
 
 
 def describe(data: dict[str, Any]) -> Document:

@@ -8,7 +8,7 @@ from steadybench.analysis.rows import within_noise
 from steadybench.views import units
 from steadybench.views.html.entries import LATENCY, Entry, Points, figure_text, grouped, label_of
 from steadybench.views.html.goals import SPEED, Goal, goals_for, memory_goal, memory_metric
-from steadybench.views.point import notice_line
+from steadybench.views.notices import NOTES
 
 _RATES = ("generate.throughput", "forward.throughput")
 
@@ -41,7 +41,7 @@ class Answer:
 
 
 def _card(title: str, metric: str, entry: Entry, label: str) -> Card:
-    doubts = [notice["code"] for notice in entry.row.warnings if notice_line(notice).tag.startswith("warning")]
+    doubts = [notice["code"] for notice in entry.row.warnings if notice["code"] not in NOTES]
     figure = figure_text(metric, entry.figures[metric])
     return Card(title, figure, label, entry.number, doubts=list(dict.fromkeys(doubts)))
 
