@@ -9,7 +9,7 @@ import torch
 import transformers
 from support import models, records, sizes
 
-from steadybench.analysis import efficiency
+from steadybench.analysis.metrics import bounds
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import PointFailure
 from steadybench.engines.pytorch.efficiency import ceilings, counter, probe
@@ -35,7 +35,7 @@ def test_a_share_is_the_work_over_its_time_over_the_limit(tmp_path):
     result = result_with(tmp_path, 100e9, 40e9)
     values = [result.value(f"efficiency.{name}") for name in ("flops", "mfu", "bandwidth", "mbu")]
     assert values == [50e9, 0.5, 10e9, 0.25]
-    assert efficiency.bounds(result) == {"prefill": "compute", "decode": "memory"}
+    assert bounds(result) == {"prefill": "compute", "decode": "memory"}
     text = document.plain(point.describe(result))
     assert "50% MFU" in text and "25% MBU" in text and "In decode neither limit is near" in text
     assert not result.warnings

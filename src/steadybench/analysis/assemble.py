@@ -3,21 +3,15 @@
 from datetime import UTC, datetime
 from typing import cast
 
-from steadybench.analysis import metrics, quality, warnings
+from steadybench.analysis import metrics, warnings
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact
-from steadybench.core.result import Environment, Metric, Result, Trial
+from steadybench.core.result import Environment, Result, Trial
 from steadybench.system import environment
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-def _metrics(trials: list[Trial]) -> dict[str, Metric]:
-    """Scores keep the order in which they were asked for, since readers take the first for the main one."""
-    scores = quality.compute(trials)
-    return {name: metric for name, metric in metrics.compute(trials).items() if name not in scores} | scores
 
 
 def assemble(
@@ -35,7 +29,7 @@ def assemble(
         settings=experiment.settings(),
         config=experiment.stored(),
         warnings=warnings.collect(measured, experiment.notices, getattr(experiment.scenario, "new_tokens", None)),
-        metrics={} if failure else _metrics(measured),
+        metrics={} if failure else metrics.of_point(measured),
         trials=trials,
     )
     if not measured:

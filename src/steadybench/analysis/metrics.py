@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from statistics import median
 from typing import cast
 
+from steadybench.analysis.quality_difference import intervals
 from steadybench.core import metrics, stats
-from steadybench.core.result import Metric, Rank, Trial, within_limit
+from steadybench.core.result import Metric, Rank, Result, Trial, within_limit
+from steadybench.core.samples import scored, shares
 
 
 def _why_unavailable(name: str, ranks: list[Rank]) -> str | None:
@@ -30,6 +32,27 @@ def _summary(unit: str, by_trial: list[Sequence[float]]) -> Metric:
     return summary
 
 
+def _scores(trials: list[Trial]) -> dict[str, Metric]:
+    """A score's `count` is of examples, and its `interval` is over them. Of several trials it is the mean."""
+    found = scored(trials)
+    if not found:
+        return {}
+    figures: dict[str, Metric] = {}
+    bounds = intervals(found)
+    for name in found[0]["scores"]:
+        scores = [record["scores"][name] for record in found]
+        metric = figures[f"quality.{name}"] = {"unit": "", "value": None, "count": found[0]["examples"]}
+        if None in scores:
+            metric["unavailable"] = found[scores.index(None)]["unavailable"]
+            continue
+        value = metric["value"] = scores[0] if len(set(scores)) == 1 else sum(scores) / len(scores)
+        if name in bounds:
+            metric["interval"] = [min(bounds[name][0], value), max(bounds[name][1], value)]
+        if len(scores) > 1:
+            metric["trial_values"] = scores
+    return figures
+
+
 def compute(trials: list[Trial]) -> dict[str, Metric]:
     found: dict[str, Metric] = {}
     for name, row in metrics.recorded(trials[0]["ranks"]).items():
@@ -41,3 +64,28 @@ def compute(trials: list[Trial]) -> dict[str, Metric]:
         elif reason := _why_unavailable(name, lacking[0]):
             found[name] = {"unit": row.unit, "value": None, "unavailable": reason}
     return found
+
+
+def of_point(trials: list[Trial]) -> dict[str, Metric]:
+    """Scores keep the order in which they were asked for, since readers take the first for the main one."""
+    scores = _scores(trials)
+    return {name: metric for name, metric in compute(trials).items() if name not in scores} | scores
+
+
+def pressures(result: Result) -> dict[str, dict[str, float]]:
+    """For each phase that has a share: how much of its time each limit alone would take."""
+    found = {}
+    measured = [trial["ranks"] for trial in result.trials if trial["status"] == "ok"]
+    for phase in ("forward", "prefill", "decode"):
+        samples = {
+            name: [share for ranks in measured for share in shares(ranks, kind, phase)]
+            for name, kind in (("compute", "flops"), ("memory", "bandwidth"))
+        }
+        if all(values and max(values) <= 1 for values in samples.values()):
+            found[phase] = {name: median(values) for name, values in samples.items()}
+    return found
+
+
+def bounds(result: Result) -> dict[str, str]:
+    """The limit, `compute` or `memory`, that each phase would meet first."""
+    return {phase: max(both, key=both.__getitem__) for phase, both in pressures(result).items()}

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from steadybench.analysis.quality import records
 from steadybench.core.result import Result
+from steadybench.core.samples import scored
 
 _RESAMPLES = 1000
 _IN_EACH_TAIL = 25  # resamples beyond each end of an interval, at the least
@@ -66,10 +66,10 @@ def paired(baseline: Result, candidate: Result, name: str, confidence: float = 0
         if value is None:
             reason = result.metrics.get(metric, {}).get("unavailable")
             raise ValueError(f"The {side} has no {metric}{f', because {reason}' if reason else ''}.")
-        if not any(record.get("columns") for record in records(result.trials)):
+        if not any(record.get("columns") for record in scored(result.trials)):
             raise ValueError(f"The {side}'s result does not hold its examples' scores. Measure it again.")
         values.append(value)
-    before, after = records(baseline.trials), records(candidate.trials)
+    before, after = scored(baseline.trials), scored(candidate.trials)
     if len({(record["digest"], record["examples"]) for record in before + after}) > 1:
         sides = " and ".join(f"{found[0]['examples']:,} of {found[0]['data']}" for found in (before, after))
         raise ValueError(

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
+from typing import Any
 
-from steadybench.core.result import Call, Rank
+from steadybench.core.result import Call, Rank, Trial
 
 
 def slowest_calls(ranks: list[Rank]) -> list[Call]:
@@ -51,6 +52,11 @@ def memory(ranks: list[Rank], name: str) -> Sequence[float]:
     """The largest rank's."""
     measured = [rank["memory"].get(name, []) for rank in ranks]
     return max(measured, key=median) if all(measured) else []
+
+
+def scored(trials: list[Trial]) -> list[dict[str, Any]]:
+    """The `quality` of each trial that has one."""
+    return [trial["ranks"][0]["quality"] for trial in trials if trial["ranks"] and "quality" in trial["ranks"][0]]
 
 
 def score(ranks: list[Rank], name: str) -> list[float]:

@@ -1,6 +1,6 @@
 """How near a point runs to the machine's limits."""
 
-from steadybench.analysis import efficiency
+from steadybench.analysis.metrics import bounds, pressures
 from steadybench.analysis.rows import Figure
 from steadybench.core import samples
 from steadybench.core.metrics import METRICS
@@ -13,7 +13,7 @@ _ROWS = (("flops", "efficiency.flops", "efficiency.mfu"), ("bandwidth", "efficie
 
 
 def _table(result: Result, ranks: list[Rank]) -> Table:
-    bounds = efficiency.bounds(result)
+    nearest = bounds(result)
     table = Table(["Efficiency", "Work", "Achieved", "This machine's limit", "Share", "Bound by"], "lrrrrl")
     for kind, rate_name, share_name in _ROWS:
         if not (figure := Figure.of(result.metrics.get(rate_name, {}))):
@@ -25,7 +25,7 @@ def _table(result: Result, ranks: list[Rank]) -> Table:
         if (share := result.value(share_name)) is not None:
             dtypes = " and ".join(ranks[0]["work"].get("dtypes") or [ranks[0]["work"]["dtype"]])
             limit = units.quantity(rate / share, unit) + (f" in {dtypes}" if kind == "flops" else "")
-            row += [limit, f"{units.quantity(share, 'share', 2)} {METRICS[share_name].label}", bounds.get(phase, "")]
+            row += [limit, f"{units.quantity(share, 'share', 2)} {METRICS[share_name].label}", nearest.get(phase, "")]
         table.rows.append(row)
     columns = max(map(len, table.rows), default=0)
     rows = [[*row, *[""] * (columns - len(row))] for row in table.rows]
@@ -52,7 +52,7 @@ def describe(result: Result) -> Document:
     ranks = next((trial["ranks"] for trial in result.trials if all("work" in rank for rank in trial["ranks"])), None)
     if not ranks:
         return notes
-    if far := [phase for phase, both in efficiency.pressures(result).items() if max(both.values()) < _NEAR]:
+    if far := [phase for phase, both in pressures(result).items() if max(both.values()) < _NEAR]:
         text = "most of the time goes to other things, such as Python, small operators or unpacking weights."
         notes.append(Line(f"In {' and '.join(far)} neither limit is near: {text}", "cyan", "note"))
     if any(rank["work"].get("limits", {}).get("busy") for rank in ranks):

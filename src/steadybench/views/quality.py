@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from steadybench.analysis.quality import records
 from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
+from steadybench.core.samples import scored
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 
@@ -26,7 +26,7 @@ def _origin(record: dict[str, Any]) -> Iterator[str]:
 
 
 def describe(result: Result) -> Document:
-    found = records(result.trials)
+    found = scored(result.trials)
     if not found:
         return []
     table, missing = Table(["Score", "Value", "95% interval"], "lrr"), []

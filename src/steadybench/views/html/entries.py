@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
-from steadybench.analysis.efficiency import bounds
+from steadybench.analysis.metrics import bounds
 from steadybench.analysis.rows import Figure, Row, varying_keys
 from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
