@@ -188,3 +188,16 @@ def test_the_limits_are_stated_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/configs.md").read_text()
     counts = (limits.MOST_LEVELS, limits.MOST_VALUES, limits.MOST_REFERENCES, limits.MOST_CONFIGS)
     assert all(f"| {count:,}" in page for count in (limits.MOST_BYTES >> 20, *counts))
+
+
+@pytest.mark.parametrize("text", ["off", "None", "True", "true", "no", "1.10", "007", "1e3", "1_000"])
+def test_a_variable_is_the_text_as_typed(tmp_path, text):
+    def variables(written, *lines):
+        composer = Composer(save(tmp_path / "run.yaml", written))
+        return Grid(composer, ["backend.model=a/b", *lines], multirun=True)[0].experiment.launcher.env
+
+    in_file = f"launcher: {{env: {{A: {text}, ON: x, GONE: null}}}}\nhydra: {{job: {{env_set: {{B: {text}}}}}}}\n"
+    assert variables(in_file) == {"A": text, "B": text, "ON": "x", "GONE": None}
+    lines = [f"launcher.env.A={text}", f"launcher.env.B={text},x", f"launcher={{env:{{C:{text},D:null}}}}"]
+    swept = f"hydra: {{sweeper: {{params: {{launcher.env.E: {text}}}}}}}\n"
+    assert variables(swept, *lines) == {**dict.fromkeys("ABCE", text), "D": None}

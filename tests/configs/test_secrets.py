@@ -78,10 +78,7 @@ def with_variables(**variables):
     return Experiment.from_dict({"backend": {"model": "a/b"}, "launcher": {"env": variables}})
 
 
-@pytest.mark.parametrize(
-    "name",
-    NAMES.split(),
-)
+@pytest.mark.parametrize("name", NAMES.split())
 @pytest.mark.parametrize("value", ["sesame", "Zq81-x93Kd0aa", "abc"])
 def test_a_secret_is_known_by_any_usual_name(name, value):
     experiment = with_variables(**{name: value})

@@ -81,12 +81,7 @@ class Grid(Sequence[Point]):
             )
         if not size:
             raise ConfigError("The sweep has no points. Check that its ranges are not empty.")
-        return [
-            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-            if override.is_sweep_override()
-            else [str(override.input_line)]
-            for override in kept
-        ]
+        return [overrides.swept(o) if o.is_sweep_override() else [str(o.input_line)] for o in kept]
 
     def _replaces(self, new: Override, old: Override) -> bool:
         """A map is merged into what stands before it, so it replaces nothing and is never dropped."""

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from steadybench.compose.expansion import MOST_LEVELS
-from steadybench.compose.spelling import in_free_map, is_plain_integer, is_text_key
+from steadybench.compose.spelling import in_free_map, is_plain_integer, is_text_key, is_variable
 from steadybench.config.experiment import GROUPS
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError
@@ -113,14 +113,31 @@ def apply(config: dict[str, Any], override: Override) -> None:
             raise ConfigError(f"~{override.key_or_group} removes a key that is not there. Check its spelling.")
         del node[last]
     else:
-        _merge(node, last, _as_meant(override))
+        _merge(node, last, _as_meant([*parents, last], override.value(), _typed(override)))
 
 
-def _as_meant(override: Override) -> Any:
-    value, text = override.value(), str(override.input_line).partition("=")[2].strip()
-    if type(value) in (int, float) and is_text_key(override.key_or_group.split(".")) and not is_plain_integer(text):
-        return text
+def _as_meant(keys: list[str], value: Any, typed: str) -> Any:
+    """Hydra reads `1.10` as a number and `True` as a boolean, whatever their key."""
+    if isinstance(value, dict):
+        inner = {key: text.strip() for key, text in re.findall(r"([\w.-]+)\s*:(?=([^,}]*))", typed)}
+        return {key: _as_meant([*keys, key], item, inner.get(key, str(item))) for key, item in value.items()}
+    if type(value) is bool and is_variable(keys):
+        return typed
+    if type(value) in (int, float) and is_text_key(keys) and not is_plain_integer(typed):
+        return typed
     return os.path.expanduser(value) if isinstance(value, str) and value.startswith("~/") else value
+
+
+def _typed(override: Override) -> str:
+    return str(override.input_line).partition("=")[2].strip()
+
+
+def swept(override: Override) -> list[str]:
+    """A sweep as one override for each of its values."""
+    values, typed = list(override.sweep_string_iterator()), [text.strip() for text in _typed(override).split(",")]
+    if is_text_key(override.key_or_group.split(".")) and len(typed) == len(values) and "(" not in typed[0]:
+        values = typed
+    return [f"{override.get_key_element()}={value}" for value in values]
 
 
 def keys_set_by(override: Override) -> list[str]:

@@ -33,10 +33,14 @@ def in_free_map(keys: Sequence[str]) -> bool:
     return any(key in _VARIABLES or _ARGUMENTS.fullmatch(key) for key in keys)
 
 
+def is_variable(keys: Sequence[str]) -> bool:
+    """Whether this is the path of an environment variable, whose value is the text as typed, or null to remove it."""
+    return len(keys) > 1 and keys[-2].lstrip("+") in _VARIABLES and keys[0] != "model"
+
+
 def is_text_key(keys: Sequence[str]) -> bool:
     """Whether the value at this path is text even when it looks like a number: `1.10`, or the commit `0123e45`."""
-    in_variables = any(key in _VARIABLES for key in keys[:-1])
-    return in_variables or bool(_TEXT.fullmatch(keys[-1])) or tuple(keys) == ("backend", "version")
+    return is_variable(keys) or bool(_TEXT.fullmatch(keys[-1])) or tuple(keys) == ("backend", "version")
 
 
 def is_plain_integer(text: str) -> bool:
@@ -57,6 +61,8 @@ def _scalar(node: yaml.ScalarNode, keys: tuple[str, ...], folder: Path) -> tuple
     is_text = is_text_key(keys)
     if node.style == "!" or keys[0] == "defaults":
         return tag, text
+    if is_variable(keys) and tag != f"{TAG}null":
+        return f"{TAG}str", os.path.expanduser(text) if text.startswith("~/") else text
     if text == "None" and not node.style:
         return f"{TAG}null", text
     if any(map(_ARGUMENTS.fullmatch, keys[:-1])):
@@ -80,5 +86,10 @@ def as_meant(node: yaml.Node, folder: Path, keys: tuple[str, ...] = ()) -> yaml.
         return yaml.ScalarNode(*_scalar(node, keys, folder), node.start_mark)
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [as_meant(item, folder, keys) for item in node.value], node.start_mark)
-    entries = [(key, as_meant(value, folder, (*keys, str(key.value)))) for key, value in node.value]
+    entries = []
+    for key, value in node.value:
+        path = (*keys, *str(key.value).split("."))  # the keys of `hydra.sweeper.params` are dotted
+        if is_variable(path) and key.tag == f"{TAG}bool":
+            key = yaml.ScalarNode(f"{TAG}str", key.value, key.start_mark)
+        entries.append((key, as_meant(value, folder, path)))
     return yaml.MappingNode(node.tag, entries, node.start_mark)
