@@ -8,6 +8,7 @@ import pytest
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.source import overridden, read_yaml
+from steadybench.config.values import MOST_LAYERS
 from steadybench.core.errors import ConfigError
 
 OWN = """\
@@ -151,6 +152,7 @@ def growing(first, step, count=30):
 PAST_A_LIMIT = {
     "size": ("#" * 2**21, "larger than 1 MiB"),
     "nesting": ("a: " + "[" * 100_000, "line 1: .*32 levels"),
+    "digits": ("a: 0x" + "f" * 5000, "line 1: .*100 digits"),
     "own alias": ("a: &a [*a]", "line 1: .*32 levels"),
     "nested aliases": (growing("&a0 [x]", "&aN [[[*aP]]]"), r"line \d+: .*32 levels"),
     "aliases": (growing("&a0 [x, x]", f"&aN [{'*aP, ' * 9}]"), "line 5: .*10,000 keys and values"),
@@ -187,6 +189,7 @@ def test_the_limits_are_stated_in_the_docs():
 
     page = (Path(__file__).parents[2] / "docs/configs.md").read_text()
     counts = (limits.MOST_LEVELS, limits.MOST_VALUES, limits.MOST_REFERENCES, limits.MOST_CONFIGS)
+    counts += (limits.MOST_DIGITS, MOST_LAYERS)
     assert all(f"| {count:,}" in page for count in (limits.MOST_BYTES >> 20, *counts))
 
 

@@ -15,6 +15,7 @@ from steadybench.core.errors import ConfigError
 
 MOST_BYTES = 2**20  # of a file, of what its aliases expand to, and of what `${…}` expands to
 MOST_LEVELS = 32
+MOST_DIGITS = 100  # of a number
 MOST_VALUES = 10_000  # in a file, keys included, with each alias counted as all that it stands for
 MOST_REFERENCES = 500  # `${…}` in a file, and those followed for one point
 MOST_CONFIGS = 200  # that one `defaults` list draws in, however indirectly

@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from steadybench.compose.expansion import MOST_LEVELS
+from steadybench.compose.expansion import MOST_DIGITS, MOST_LEVELS
 from steadybench.compose.spelling import in_free_map, is_plain_integer, is_text_key, is_variable
 from steadybench.config.experiment import GROUPS
 from steadybench.core import redact
@@ -50,6 +50,10 @@ def parse(parser: OverridesParser, line: str) -> Override:
     levels = accumulate((character in "[{(") - (character in "]})") for character in unquoted)
     if key.count(".") + max(levels, default=0) >= MOST_LEVELS:
         raise ConfigError(f"The override of {key[:80]} passes the limit of {MOST_LEVELS} levels of nesting.")
+    if re.search(rf"(?<!\w)[\d_]{{{MOST_DIGITS + 1},}}+(?!\w)", f"{key}={unquoted}"):
+        raise ConfigError(
+            f"The override of {key[:80]} passes the limit of {MOST_DIGITS} digits for a number. Put text in quotes."
+        )
     attempts = [f"{key}={value.upper()}" if key.lstrip("+") == "hydra.mode" else line]
     if equals and not re.search(r"""[\[\]{}'"]|^\w+\(""", value):
         # The grammar has no place for accents, `~`, `=` or parentheses outside quotes, and paths are full of them.
@@ -94,7 +98,7 @@ def apply(config: dict[str, Any], override: Override) -> None:
         raise ConfigError(f"{override.key_or_group} is only a label. To choose, use {parents[0]}={override.value()}.")
     node: Any = config
     for depth, part in enumerate(parents):
-        if isinstance(node, list) and part.isdigit() and int(part) < len(node):
+        if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
             node = node[int(part)]
             continue
         if isinstance(node, dict) and node.get(part) is None:
@@ -105,7 +109,7 @@ def apply(config: dict[str, Any], override: Override) -> None:
                 f"{'.'.join(parents[: depth + 1])} holds one value, so it has no key {last}. Set it whole."
             )
     if isinstance(node, list):
-        if override.is_delete() or not last.isdigit() or int(last) >= len(node):
+        if override.is_delete() or not last.isdecimal() or int(last) >= len(node):
             raise ConfigError(f"{'.'.join(parents)} is a list with no item {last}. Set it whole, as [a,b].")
         node[int(last)] = override.value()
     elif override.is_delete():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from steadybench.compose.expansion import MOST_BYTES, MOST_LEVELS, MOST_REFERENCES, MOST_VALUES
+from steadybench.compose.expansion import MOST_BYTES, MOST_DIGITS, MOST_LEVELS, MOST_REFERENCES, MOST_VALUES
 from steadybench.core.errors import ConfigError
 
 TAG = "tag:yaml.org,2002:"
@@ -76,6 +76,8 @@ class Loader(get_yaml_loader()):  # type: ignore[misc]
         if "${" in text and len(text) > _LONGEST_REFERRING:
             limit = f"{_LONGEST_REFERRING:,} characters for a text with ${{…}}"
             raise _PastLimit(problem=limit, problem_mark=event.start_mark)
+        if len(text) > MOST_DIGITS and not event.style and re.fullmatch(r"[-+]?(0x[\da-fA-F_]+|[\d_:]+)", text):
+            raise _PastLimit(problem=f"{MOST_DIGITS} digits for a number", problem_mark=event.start_mark)
         if re.fullmatch(r"[“„‘].*[”“’]", text) and not event.style:  # noqa: RUF001
             raise yaml.MarkedYAMLError(problem="its quotes must be straight ones", problem_mark=event.start_mark)
         before, deepest_outside, self._deepest = self._size, self._deepest, 0

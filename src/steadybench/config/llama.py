@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from steadybench.config import rope
 from steadybench.config.architecture import ArchitectureConfig, flag, size, token
 from steadybench.config.schema import option
-from steadybench.config.values import positive
+from steadybench.config.values import layer_count, positive
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Notice
 
@@ -23,7 +23,7 @@ class LlamaConfig(ArchitectureConfig):
 
     hidden_size: int = size(4096, "The width of the model.")
     intermediate_size: int = size(11008, "The width of each MLP.")
-    num_hidden_layers: int = size(32, "The number of layers.")
+    num_hidden_layers: int = option(32, "The number of layers.", layer_count)
     num_attention_heads: int = size(32, "Query heads. They must divide `hidden_size` into heads of an even size.")
     num_key_value_heads: int | None = size(None, "They must divide the query heads. As many as those by default.")
     vocab_size: int = size(32000, "The number of tokens.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from steadybench.config.schema import Group, option
+from steadybench.config.values import within_layer_limit
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Notice
 
@@ -75,7 +76,9 @@ class PretrainedConfig(ModelConfig):
     name_or_path: str | None = option(None, "A hub name or a folder.")
     revision: str | None = option(None, "A branch, tag or commit on the hub.")
     overrides: dict[str, Any] = option(
-        dict, "Changes to the model's own config, such as `num_hidden_layers`. A key that it lacks is refused."
+        dict,
+        "Changes to the model's own config, such as `num_hidden_layers`. A key that it lacks is refused.",
+        within_layer_limit,
     )
 
     def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from steadybench.config.architecture import ArchitectureConfig, flag, size, token
 from steadybench.config.schema import not_applicable, option
-from steadybench.config.values import positive
+from steadybench.config.values import layer_count, positive
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.core.result import Notice
 
@@ -45,7 +45,7 @@ class Starcoder2Config(ArchitectureConfig):
 
     hidden_size: int = size(2048, "The width of the model. Also `n_embed`.")
     intermediate_size: int | None = size(None, "The width of each MLP, 4 × `hidden_size` by default. Also `n_inner`.")
-    num_hidden_layers: int = size(24, "The number of layers. Also `n_layer`.")
+    num_hidden_layers: int = option(24, "The number of layers. Also `n_layer`.", layer_count)
     num_attention_heads: int = size(16, "Query heads. They must divide `hidden_size`. Also `n_head`.")
     multi_query: bool = option(False, "One key-value head. It holds too when `grouped_query` is false.")
     grouped_query: bool = option(False, "`num_kv_heads` key-value heads. It excludes `multi_query`.")

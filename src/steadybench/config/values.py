@@ -9,6 +9,8 @@ from typing import Any
 
 from steadybench.core.errors import suggest
 
+MOST_LAYERS = 2_000
+
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float"), "float32"),
@@ -91,6 +93,23 @@ def at_least(minimum: float) -> Callable[[Any], Any]:
     return parse
 
 
+def layer_count(value: int) -> int:
+    """Each layer is an object to build, even where it gets no weights."""
+    if not 1 <= value <= MOST_LAYERS:
+        raise ValueError(f"It must be 1 or more, and the limit is {MOST_LAYERS:,} layers.")
+    return value
+
+
+def within_layer_limit(settings: dict[str, Any]) -> dict[str, Any]:
+    """For changes to a transformers config, where each architecture has its own name for the number."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            within_layer_limit(value)
+        elif re.search(r"(^n_layer|_layers|^depth)$", key) and isinstance(value, int | float) and value > MOST_LAYERS:
+            raise ValueError(f"Its {key} is {value:,}, and the limit is {MOST_LAYERS:,} layers.")
+    return settings
+
+
 def positive(value: float) -> float:
     if value <= 0:
         raise ValueError("It must be above 0.")
@@ -112,7 +131,7 @@ def index_list(value: Any) -> list[int]:
 
 def byte_count(value: Any) -> int:
     """Bytes from `2GiB`, `1.5 GB` or a plain number."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)\s*([kmgt]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?(?:e\+?\d\d?)?)\s*([kmgt]i?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError("Give a size such as 512MiB, 2GiB or 1.5GB, or a number of bytes.")
     return round(float(match[1]) * _BYTE_UNITS[match[2] or ""])
