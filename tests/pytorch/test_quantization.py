@@ -2,7 +2,6 @@
 
 import sys
 
-import bitsandbytes
 import pytest
 import torch
 import transformers
@@ -10,6 +9,7 @@ from support import models
 from support.started import FORWARD, effective, said
 
 from steadybench.config.pytorch import BNB_INTERNALS
+from steadybench.engines.pytorch.bnb_internals import _library as bitsandbytes
 from steadybench.hf.models import census
 
 REPACKS = bitsandbytes.functional.has_avx512bf16()

@@ -2,15 +2,18 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from transformers import StoppingCriteriaList
 
-from steadybench.core.errors import Unsupported, missing_package, suggest
+from steadybench.config.pytorch import BNB_INTERNALS
+from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch.outline import matching, outline
-from steadybench.engines.pytorch.step import Step
+from steadybench.engines.pytorch.step import Step, refuse_unknown, require
 from steadybench.hf.models import census
+from steadybench.hf.models.hub import read_json
 
 VIRTUAL_TOKENS = 20
 _TASK_TYPES = {
@@ -21,6 +24,14 @@ _TASK_TYPES = {
     "AutoModelForSequenceClassification": "SEQ_CLS",
     "AutoModelForTokenClassification": "TOKEN_CLS",
 }
+
+
+def _import_peft(needed_by: str, kind: str) -> Any:
+    """With what it would import on making its first layer, where that exists."""
+    for module in (BNB_INTERNALS, f"peft.tuners.{kind.lower()}.bnb", "peft.utils.transformers_weight_conversion"):
+        with suppress(ImportError):
+            importlib.import_module(module)
+    return require("peft", needed_by, "peft")
 
 
 class _NeverCopied(StoppingCriteriaList):
@@ -36,19 +47,16 @@ class Adapters(Step):
 
     def prepare(self, loader: dict[str, Any]) -> None:
         name, settings = self.config.peft_type, dict(self.config.peft_config)
+        checkpoint = self.engine.source.checkpoint
+        if saved := checkpoint and checkpoint.at_hand("adapter_config.json"):  # transformers loads it with the model
+            _import_peft("The adapter beside this checkpoint", str(read_json(saved).get("peft_type")))
         if name is None:
             return
-        try:
-            self._peft = importlib.import_module("peft")
-        except ImportError:
-            raise missing_package(f"backend.peft_type={name}", "peft") from None
+        self._peft = _import_peft(f"backend.peft_type={name}", name)
         classes = {kind.value: cls for kind, cls in self._peft.PEFT_TYPE_TO_CONFIG_MAPPING.items()}
         if name not in classes:
             raise Unsupported(f"backend.peft_type={name} is not known to peft. {suggest(name, sorted(classes))}")
-        known = [item.name for item in fields(classes[name]) if item.init]
-        for key in settings:
-            if key not in known:
-                raise Unsupported(f"Unknown key {self.key}.{key} for {name}. {suggest(key, known, 'keys')}")
+        refuse_unknown(self.key, settings, [item.name for item in fields(classes[name]) if item.init], name)
         # peft is content when one name of a list matches.
         for key in ("target_modules", "modules_to_save", "feedforward_modules"):
             if isinstance(settings.get(key), list):

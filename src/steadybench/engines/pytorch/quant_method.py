@@ -7,6 +7,8 @@ from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import BITSANDBYTES
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch import torchao
+from steadybench.engines.pytorch.outline import outline
+from steadybench.engines.pytorch.quantized import reach
 from steadybench.engines.pytorch.step import Step, arguments_of, refuse_unknown, require
 from steadybench.hf.models import census, internals
 
@@ -44,6 +46,8 @@ class QuantMethod(Step):
 
     def prepare(self, loader: dict[str, Any]) -> None:
         method, stored = self._method, internals.stored_method(self.engine.source.config)
+        if stored not in (None, BITSANDBYTES):
+            internals.rehearse_quantizer(outline(self.engine), loader.get("device_map"))
         if method is None:
             return
         classes = {name: cls for name, cls in internals.quantization_configs().items() if BITSANDBYTES not in name}
@@ -77,15 +81,9 @@ class QuantMethod(Step):
         )
 
     def effective(self, model: Any) -> dict[str, Any]:
-        """For every method, bitsandbytes too."""
+        """For every method, bitsandbytes too, whose own step names the format."""
         asked = BITSANDBYTES if isinstance(self.session.experiment.quantization, BnbConfig) else self._method
-        method = internals.loaded_method(self.engine.base)
-        if not (method and census.quantized_modules(model)):
-            if asked:
-                self.session.warn(
-                    "nothing_quantized",
-                    f"No layer was quantized, so these are the figures of an unquantized model. {asked} converts "
-                    "linear layers other than the output head: check which modules are skipped, and the worker's log.",
-                )
-            return {}
-        return {"quant_method": method} | ({} if method == BITSANDBYTES else {"quantization": method})
+        loaded = internals.loaded_method(self.engine.base) if census.quantized_modules(model) else None
+        method = asked or loaded
+        found = reach(self.session, model, method) if method else {}
+        return found | ({"quantization": method} if found and method != BITSANDBYTES else {})

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from steadybench.core.errors import Unsupported, suggest
+from steadybench.engines.pytorch.quantized import reach
 from steadybench.engines.pytorch.step import Step, arguments_of, refuse_unknown, require
-from steadybench.hf.models import census
 
 KEY = "backend.quantization_config"
 
@@ -54,13 +54,5 @@ class TorchAo(Step):
         return model
 
     def effective(self, model: Any) -> dict[str, Any]:
-        if not self._recipe:
-            return {}
-        if census.quantized_modules(model):
-            return {"quant_method": "torchao", "quantization": "torchao"}
-        self.session.warn(
-            "nothing_quantized",
-            "torchao quantized no layer, so these are the figures of the unquantized module. It takes linear layers "
-            "whose size fits the recipe; try another quant_type or group_size.",
-        )
-        return {}
+        found = reach(self.session, model, "torchao") if self._recipe else {}
+        return found and found | {"quantization": "torchao"}

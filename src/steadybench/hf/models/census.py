@@ -49,17 +49,34 @@ def adapter_modules(model: nn.Module) -> list[nn.Module]:
     return layers + list(prompts.children() if prompts else ())
 
 
-def parameter_count(model: nn.Module) -> int:
-    """Packed weights count as the numbers that they stand for, and tied ones once."""
-    sizes: dict[int, int] = {}
+def _sizes(model: nn.Module) -> Counter[str | None]:
+    """The numbers in each class of module, with the quantized ones under None.
+
+    Packed weights count as the numbers that they stand for, and tied ones once.
+    """
+    found: dict[int, tuple[str | None, int]] = {}
     for module in model.modules():
         own = dict(module.named_parameters(recurse=False))
         weight, shape = _own_weight(module), [getattr(module, name, 0) for name in ("in_features", "out_features")]
         if is_quantized(weight) and all(shape):
-            sizes[id(weight)] = math.prod(shape)
+            found[id(weight)] = None, math.prod(shape)
             own = {name: parameter for name, parameter in own.items() if name == "bias"}  # the rest are scales
-        sizes |= {id(parameter): math.prod(parameter.shape) for parameter in own.values()}
-    return sum(sizes.values())
+        for part in own.values():
+            found.setdefault(id(part), (None if is_quantized(part) else type(module).__name__, math.prod(part.shape)))
+    sizes: Counter[str | None] = Counter()
+    for kind, size in found.values():
+        sizes[kind] += size
+    return sizes
+
+
+def parameter_count(model: nn.Module) -> int:
+    return _sizes(model).total()
+
+
+def quantized_share(model: nn.Module) -> tuple[float, str | None]:
+    """The share of the parameters that are quantized, and the class of module that holds most of the others."""
+    sizes = _sizes(model)
+    return sizes[None] / max(sizes.total(), 1), next((kind for kind, _ in sizes.most_common() if kind), None)
 
 
 def float_dtypes(model: nn.Module) -> list[str]:

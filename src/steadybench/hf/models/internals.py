@@ -1,13 +1,15 @@
 """The private parts of transformers that we touch. `tests/models/test_internals.py` fails when one moves."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
+import torch
 from transformers import GenerationConfig
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
 
-def attention(config: Any) -> str:
+def attention(config: Any) -> str | None:
     return str(config._attn_implementation)
 
 
@@ -20,12 +22,21 @@ def extra_files(config: Any) -> tuple[str, ...]:
     return tuple(getattr(type(config), "extra_files", ()))
 
 
+def add_hub_kernels(model: Any, device: torch.device) -> None:
+    model._kernels_device = device  # that of its weights by default, which an outline does not have
+    model.eval().set_use_kernels(True)
+
+
+def generation_defaults() -> dict[str, Any]:
+    defaults = vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
+    return {key: value for key, value in defaults.items() if key[0] != "_" and key != "transformers_version"}
+
+
 def generation_settings(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """What `generate(**kwargs)` goes by, where that is not the library's default."""
     merged, _ = model._prepare_generation_config(None, **kwargs)
-    defaults = vars(GenerationConfig()) | merged._get_default_generation_params()
-    found = {key: value for key in defaults if (value := getattr(merged, key)) not in (None, defaults[key])}
-    return {key: value for key, value in found.items() if not key.startswith("_") and key != "transformers_version"}
+    defaults = generation_defaults()
+    return {key: value for key in defaults if (value := getattr(merged, key)) not in (None, defaults[key])}
 
 
 def quantization_configs() -> dict[str, Any]:
@@ -37,7 +48,7 @@ def stored_method(config: Any) -> str | None:
     """The quantization that a checkpoint was saved in."""
     for part in (config, config.get_text_config(decoder=True)):
         if stored := vars(part).get("quantization_config"):
-            return str(stored.get("quant_method", "bitsandbytes"))
+            return cast(str, stored.get("quant_method", "bitsandbytes"))
     return None
 
 
@@ -50,6 +61,15 @@ def check_quantizer(config: Any, stored: bool, device_map: Any) -> None:
     """Raises what loading would, if the method cannot run here."""
     quantizer = auto.AutoHfQuantizer.from_config(config, pre_quantized=stored)
     quantizer.validate_environment(device_map=device_map, weights_only=True)
+
+
+def rehearse_quantizer(outline: Any, device_map: Any) -> None:
+    """Makes the imports that loading a quantized checkpoint would. What goes wrong is left for the load to tell."""
+    with suppress(Exception):
+        quantizer, _, _ = auto.get_hf_quantizer(outline.config, None, device_map, True, {})
+        with torch.device("meta"):
+            quantizer.preprocess_model(model=outline, dtype=outline.dtype, device_map=device_map, checkpoint_files=None)
+        quantizer.get_weight_conversions()
 
 
 def never_quantized(model: Any) -> list[str]:

@@ -1,0 +1,56 @@
+"""Each private part of transformers that hf/models/internals.py touches still does what we rely on."""
+
+import inspect
+
+import pytest
+import torch
+import transformers
+from support import models
+
+from steadybench.hf.models import internals
+
+
+@pytest.fixture
+def outline():
+    with torch.device("meta"):
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**models.SIZES))
+
+
+def test_attention():
+    config = transformers.LlamaConfig(**models.SIZES)
+    internals.choose_attention(config, "eager")
+    model = transformers.LlamaModel(config)
+    assert internals.attention(model.config) == "eager"
+    assert model(torch.zeros(1, 2, dtype=torch.long), output_attentions=True).attentions[0].shape == (1, 4, 2, 2)
+
+
+def test_generation_settings(outline):
+    outline.generation_config = transformers.GenerationConfig(use_cache=False, num_beams=4)
+    assert internals.generation_settings(outline, {"num_beams": 1, "max_time": 2}) == {
+        "use_cache": False,
+        "max_time": 2,
+    }
+
+
+def test_extra_files():
+    assert "type(config).extra_files" in inspect.getsource(transformers.PreTrainedModel.from_pretrained)
+    assert internals.extra_files(transformers.LlamaConfig()) == ()
+
+
+def test_the_device_of_hub_kernels(outline, monkeypatch):
+    seen = []
+    monkeypatch.setattr("transformers.integrations.hub_kernels._kernels_kernelize", lambda _, **kw: seen.append(kw))
+    internals.add_hub_kernels(outline, torch.device("cpu"))
+    assert [call["device"] for call in seen] == ["cpu"]
+
+
+def test_quantizers(outline):
+    assert internals.never_quantized(outline) == ["lm_head"]
+    assert internals.quantization_configs()["torchao"] is transformers.TorchAoConfig
+    with pytest.raises(ValueError, match="dispatched on the CPU or the disk"):
+        internals.check_quantizer(transformers.BitsAndBytesConfig(load_in_4bit=True), False, {"a": 0, "b": "disk"})
+    outline.config.quantization_config = transformers.BitsAndBytesConfig(load_in_8bit=True).to_dict()
+    assert internals.stored_method(outline.config) == "bitsandbytes" and internals.loaded_method(outline) is None
+    internals.rehearse_quantizer(outline, {"": "cpu"})  # which hides its errors, so its effect is checked
+    assert internals.loaded_method(outline) == "bitsandbytes"
+    assert type(outline.model.layers[0].mlp.up_proj).__name__ == "Linear8bitLt"
