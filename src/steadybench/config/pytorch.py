@@ -77,6 +77,9 @@ class PyTorchConfig(ParallelOptions):
     eval_mode: bool = option(True, "`false` leaves dropout on.")
     low_cpu_mem_usage: bool | None = option(None, "Passed to the loader. transformers 5 ignores it, and the run warns.")
     attn_implementation: str | None = option(None, "`eager`, `sdpa`, `flash_attention_2`, … The library's by default.")
+    use_kernels: bool = option(
+        False, "Let transformers and bitsandbytes fetch kernels from the hub and run them. `effective` names them."
+    )
     cache_implementation: str | None = option(
         None,
         "The cache of generate: `dynamic`, `static`, `offloaded`, `offloaded_static` or `quantized`.",
@@ -119,6 +122,10 @@ class PyTorchConfig(ParallelOptions):
         return cast("str | dict[str, str] | None", self.device_map)
 
     @property
+    def wants_kernels(self) -> bool:
+        return bool(self.model_kwargs.get("use_kernels", self.use_kernels))
+
+    @property
     def compiles(self) -> bool:
         return self.torch_compile or self.deepspeed_inference
 
@@ -127,7 +134,8 @@ class PyTorchConfig(ParallelOptions):
         return self.no_weights
 
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
-        needs = {BNB_INTERNALS: isinstance(experiment.quantization, BnbConfig), "peft": self.peft_type}
+        quantizes = isinstance(experiment.quantization, BnbConfig)
+        needs = {BNB_INTERNALS: quantizes or self.peft_type, "peft": self.peft_type}
         return self.engine_for(experiment).rpartition(".")[0], *(name for name, needed in needs.items() if needed)
 
     def engine_for(self, experiment: "Experiment") -> str:
@@ -149,6 +157,8 @@ class PyTorchConfig(ParallelOptions):
         if "peft_type" in self.peft_config:
             self._adopt("peft_type", self.peft_config["peft_type"], "peft_config.peft_type")
             del self.peft_config["peft_type"]
+        if self.use_kernels and not self.wants_kernels:
+            raise Unsupported("backend.use_kernels=true and backend.model_kwargs.use_kernels differ. Keep one.")
         if self.no_weights and "gguf_file" in self.model_kwargs:
             raise Unsupported("backend.no_weights reads no weights, and model_kwargs.gguf_file names some. Keep one.")
         if self.device_map is not None:

@@ -7,10 +7,12 @@ from steadybench.engines.pytorch.bettertransformer import BetterTransformer
 from steadybench.engines.pytorch.bnb import Bnb
 from steadybench.engines.pytorch.cache import Cache
 from steadybench.engines.pytorch.compile import Compile
+from steadybench.engines.pytorch.decoding import Decoding
 from steadybench.engines.pytorch.deepspeed import DeepSpeed
 from steadybench.engines.pytorch.device_map import DeviceMap
 from steadybench.engines.pytorch.dtype import Dtype
 from steadybench.engines.pytorch.eval_mode import EvalMode
+from steadybench.engines.pytorch.hub_kernels import HubKernels
 from steadybench.engines.pytorch.low_memory import LowMemory
 from steadybench.engines.pytorch.parallel import TensorParallel
 from steadybench.engines.pytorch.quant_method import QuantMethod
@@ -28,7 +30,9 @@ STEPS: tuple[type[Step], ...] = (
     TensorParallel,
     # What is done to the loaded model. Adapters wrap quantized layers, and the mode must reach theirs too.
     Cache,
+    Decoding,
     Adapters,
+    HubKernels,
     EvalMode,
     BetterTransformer,
     DeepSpeed,
