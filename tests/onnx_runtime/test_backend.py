@@ -26,7 +26,7 @@ def test_the_command_measures_an_export_that_was_made_in_another_process(bench, 
     assert (effective["provider"], effective["opset"], effective["threads"]) == (sessions.CPU, 11, 1)
     assert metrics["forward.latency"]["count"] == 2 and metrics["memory.working"]["value"] is not None
     assert metrics["memory.weights"]["value"] == pytest.approx(4 * effective["parameters"], rel=0.05)
-    assert "ONNX Runtime (opset 11, level 0)" in run.out and effective["export_error"] < 1e-4
+    assert "onnxruntime (opset 11, level 0)" in run.out and effective["export_error"] < 1e-4
 
 
 @pytest.mark.parametrize("opset", [11, pytest.param(13, marks=slow), 15])
