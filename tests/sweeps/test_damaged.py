@@ -11,6 +11,7 @@ from support.commands import QUICK
 from steadybench.core.errors import StoreError
 from steadybench.core.result import Result
 from steadybench.core.store import PointFolder
+from steadybench.views.html import page
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "result.v1.json"
 GONE = object()
@@ -65,7 +66,8 @@ def parts(data, keys=()):
 
 
 @pytest.mark.slow
-def test_no_damage_to_one_field_gives_a_traceback(bench, tmp_path):
+def test_no_damage_to_one_field_gives_a_traceback(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_plotly", str)
     data = json.loads(SAMPLE.read_text())
     write(tmp_path / "good", data)
     accepted = 0
@@ -80,10 +82,10 @@ def test_no_damage_to_one_field_gives_a_traceback(bench, tmp_path):
                 continue
             accepted += 1
             write(tmp_path / "bad", bad)
-            print(keys, value)
             assert bench("show", tmp_path / "bad").code in (0, 1), keys
             assert bench("show", tmp_path / "good", tmp_path / "bad").code in (0, 1), keys
             assert bench("compare", tmp_path / "good", tmp_path / "bad").code in (0, 1, 2, 3), keys
+            assert bench("report", tmp_path / "good", tmp_path / "bad", "-o", tmp_path / "r.html").code in (0, 1), keys
     assert accepted > 100
 
 

@@ -95,6 +95,10 @@ class Row:
     def setting(self, key: str) -> Any:
         return self.settings.get(key, self.defaults.get(key))
 
+    @property
+    def model(self) -> str:
+        return str(self.setting("model.name_or_path") or self.setting("model.factory") or self.setting("model.name"))
+
 
 def varying_keys(rows: list[Row]) -> list[str]:
     """The settings that differ between rows, less those that only follow from a group's choice or repeat a key."""
@@ -102,7 +106,7 @@ def varying_keys(rows: list[Row]) -> list[str]:
     kept: list[str] = []
     for key in keys:
         choice = f"{key.partition('.')[0]}.name"
-        pairs = {(row.setting(choice) if key != choice else None, json.dumps(row.setting(key))) for row in rows}
+        pairs = {(key != choice and str(row.setting(choice)), json.dumps(row.setting(key))) for row in rows}
         follows_choice = len(pairs) == len({name for name, _ in pairs})
         repeats = key == "quantization.torch_dtype" and "backend.torch_dtype" in kept
         if not follows_choice and not (

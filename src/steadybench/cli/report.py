@@ -5,7 +5,7 @@ from pathlib import Path
 
 from steadybench.cli.arguments import Parser
 from steadybench.core import store
-from steadybench.core.errors import EXIT_FAILED, EXIT_OK, StoreError
+from steadybench.core.errors import EXIT_FAILED, EXIT_OK
 from steadybench.views.document import printable
 
 _DESCRIPTION = """\
@@ -31,8 +31,6 @@ def main(arguments: list[str]) -> int:
     report = Report(store.find((Path(place).expanduser() for place in options.places), FILES))
     for message in report.unreadable:
         print(f"warning: {printable(message)} It is left out.", file=sys.stderr)
-    if report.is_empty:
-        raise StoreError("None of the files can be read, so no report was written.")
     write(output, report.html())
     print(f"Report: {output}", file=sys.stderr)
     return EXIT_FAILED if report.unreadable else EXIT_OK

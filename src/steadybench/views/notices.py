@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from steadybench.core.result import Notice
-from steadybench.views.document import Document, Line
+from steadybench.views.document import Line
 
 NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable", "waits_at_tokens")
 # Causes come before their symptoms, since the first that was seen gives the figures and the next step.
@@ -38,7 +38,7 @@ def _line(notices: list[tuple[Notice, int | None]]) -> Line:
     return Line(text, "yellow", f"warning{where(numbers)} [{', '.join(codes)}]")
 
 
-def _lines(notices: Iterable[tuple[Notice, int | None]]) -> Document:
+def _lines(notices: Iterable[tuple[Notice, int | None]]) -> list[Line]:
     kinds: dict[str, list[tuple[Notice, int | None]]] = {}
     for notice, number in notices:
         code = notice["code"]
@@ -47,10 +47,10 @@ def _lines(notices: Iterable[tuple[Notice, int | None]]) -> Document:
     return list(map(_line, kinds.values()))
 
 
-def of_point(notices: Iterable[Notice]) -> Document:
+def of_point(notices: Iterable[Notice]) -> list[Line]:
     return _lines((notice, None) for notice in notices)
 
 
-def of_points(each: Iterable[Iterable[Notice]]) -> Document:
+def of_points(each: Iterable[Iterable[Notice]]) -> list[Line]:
     """A warning that several points have is given once, with their numbers."""
     return _lines((notice, number) for number, notices in enumerate(each, 1) for notice in notices)

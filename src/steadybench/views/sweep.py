@@ -51,12 +51,12 @@ def latency_text(latency: Figure | None) -> str:
     return f"{text} ±{half:.0%}" if half < 1 else f"{text} ± over 100%"
 
 
-def footnotes(rows: list[Row]) -> Document:
+def footnotes(rows: list[Row]) -> list[Line]:
     failures: dict[tuple[str, str], list[int]] = {}
     for number, row in enumerate(rows, 1):
         if row.error is not None:
             failures.setdefault((row.status, row.error), []).append(number)
-    lines: Document = []
+    lines = []
     for (status, message), numbers in failures.items():
         path = rows[numbers[0] - 1].path
         log = f" Log: {path.with_name('worker.log')}" if path and status != "unsupported" else ""
@@ -115,7 +115,7 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
         if row.status != "ok" or ranking.get(index, (0,))[0] == 1:
             table.styles[index] = "green" if row.status == "ok" else "red"
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in rows).items())
-    models = {row.setting("model.name_or_path") or row.setting("model.name") for row in rows}
+    models = {row.model for row in rows}
     title = f"{models.pop()}: " if len(models) == 1 else ""
     noise = [_noise_note(rows)] if any(shared for _, shared in ranking.values()) else []
     heading = Line(f"{title}{units.counted(len(rows), 'point')} ({statuses})", "bold")

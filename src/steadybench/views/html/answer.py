@@ -137,7 +137,7 @@ def answer(points: Points) -> Answer:
     if contests:
         apart = "Only points that did the same work are compared: a smaller batch or prompt is not a better setting."
         return Answer(_headline(contests), apart * (len(by_work) > 1), contests, cards)
-    remark = "No two of these points did the same work, so none of them is a better setting than another."
+    remark = "No two of these points are known to have done the same work, so none is called a better setting."
     if len(timed := SPEED.ranked(points.ok)) < 2:
         return Answer(f"{units.counted(len(points.ok), 'point')} were measured", remark)
     ends = [("Shortest call", timed[0]), ("Longest call", timed[-1])]

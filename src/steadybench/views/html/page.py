@@ -55,10 +55,6 @@ class Report:
             except StoreError as error:
                 self.unreadable.append(str(error))
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self._entries or self._judgements)
-
     def _pack(self, data: Any) -> None:
         self._packed += self._packer.compress(json.dumps(data, separators=(",", ":"), allow_nan=False).encode() + b"\n")
 
@@ -80,7 +76,7 @@ class Report:
 
     def _summary(self, points: Points) -> list[str]:
         rows, days = [entry.row for entry in points.all], sorted(entry.created_at[:10] for entry in points.all)
-        models = {str(row.setting("model.name_or_path") or row.setting("model.name")) for row in rows}
+        models = {row.model for row in rows}
         failed = len(points.all) - len(points.ok)
         parts = [
             models.pop() if len(models) == 1 else units.counted(len(models), "model"),
@@ -93,6 +89,8 @@ class Report:
 
     def html(self, in_order: bool = False) -> bytes:
         """Call it once. `in_order` numbers the points as their paths were given."""
+        if not (self._entries or self._judgements):
+            raise StoreError("None of the files can be read, so no report was written.")
         points = Points(self._entries, in_order)
         overview, line_of = Overview(points), {id(entry): line for line, entry in enumerate(self._entries)}
         keys, views = overview.keys(), overview.views()
@@ -109,7 +107,7 @@ class Report:
             }
         )
         notes = footnotes([entry.row for entry in points.all])
-        failures = [line for line in notes if "red" in getattr(line, "style", "")]
+        failures = [line for line in notes if "red" in line.style]
         return markup.render(
             "page.html",
             version=__version__,
