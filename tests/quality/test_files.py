@@ -9,7 +9,7 @@ from support import readers
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import cells, columns, splits
+from steadybench.hf.data import cells, splits
 from steadybench.hf.data.fingerprint import fingerprint
 from steadybench.measure.session import Session
 
@@ -26,9 +26,9 @@ def opened(path, task="text-classification", **keys):
 
 
 def rows(path, **keys):
-    table, dataset, _ = opened(path, **keys)
-    texts = table.cells(columns.inputs(table, dataset, "text-classification")[0], cells.text)
-    return list(zip(texts, table.cells(columns.labels(table, dataset, "classes"), cells.label), strict=True))
+    table, _, _ = opened(path, **keys)
+    texts = table.cells(table.inputs("text-classification")[0], cells.text)
+    return list(zip(texts, table.cells(table.labels("classes"), cells.label), strict=True))
 
 
 def saved(folder, name, content):
@@ -148,7 +148,7 @@ def test_an_image_folder_loses_no_file_to_its_name(tmp_path):
 def test_the_fingerprint_follows_the_content(tmp_path):
     def of(content):
         saved(tmp_path, "a.csv", content)
-        return [fingerprint(None, DatasetConfig(path=str(path))) for path in (tmp_path, tmp_path / "a.csv")]
+        return [fingerprint(DatasetConfig(path=str(path))) for path in (tmp_path, tmp_path / "a.csv")]
 
     before = of(CLEAN)
     assert of(CLEAN) == before and not set(of(CLEAN.replace("neg", "pos"))) & set(before)
@@ -187,6 +187,6 @@ def test_what_the_datasets_library_reads(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", hub)
     assert rows("someone/reviews", name="short", revision="v1", eval_split="test[:2]") == numbered[:2]
     each = [DatasetConfig(path="someone/reviews", name="short", revision=revision) for revision in ("v1", "v2")]
-    assert fingerprint(None, each[0]) != fingerprint(None, each[1])
+    assert fingerprint(each[0]) != fingerprint(each[1])
     with pytest.raises(Unsupported, match=r"Config name is missing\. .*taken as a hub name"):
         rows("someone/reviews")

@@ -85,10 +85,10 @@ def _quantized(engine: "OnnxRuntimeEngine", plain: Artifact, config: OnnxQuantiz
     session = engine.session
     key = {"from": plain.key, "settings": _settings(session, "quantization.")}
     if isinstance(config, OnnxStatic):
-        from steadybench.hf.data import calibration
+        from steadybench.hf.data.fingerprint import fingerprint
 
         dataset = config.examples(session.experiment)
-        key["data"] = [asdict(dataset), calibration.fingerprint(session, dataset), engine.source.fingerprint()]
+        key["data"] = [asdict(dataset), fingerprint(dataset), engine.source.fingerprint()]
         key["reading"] = _settings(session, "backend.processor")
     arguments = {"path": str(plain.path), "task": engine.task.name, "bits": weight_bits(config)}
     found = _made(session, "quantize.quantize", key, **arguments)

@@ -6,13 +6,10 @@ from steadybench.config.dataset import DatasetConfig
 from steadybench.core.errors import Unsupported
 from steadybench.hf.data import splits
 from steadybench.hf.data.examples import Examples, read_as
-from steadybench.hf.data.fingerprint import fingerprint
 from steadybench.hf.models.source import Source
 from steadybench.hf.tasks.inputs import Inputs
 from steadybench.hf.tasks.registry import Task
 from steadybench.measure.session import Session
-
-__all__ = ["batches", "fingerprint"]
 
 _LONGEST = 512  # tokens; calibration holds every activation of a call
 
@@ -20,7 +17,7 @@ _LONGEST = 512  # tokens; calibration holds every activation of a call
 def batches(session: Session, source: Source, task: Task, dataset: DatasetConfig, count: int) -> Iterator[Inputs]:
     """`count` batches of one unpadded example. They are spread over the split, which may be sorted by label."""
     table = splits.read(session, dataset, read_as(source, task), "calibration_split")
-    examples = Examples(session, source, task, dataset, table)
+    examples = Examples(session, source, task, table)
     if examples.tokens and examples.tokens.length > _LONGEST:
         examples.tokens.length, examples.tokens.stride = _LONGEST, 0
     rows = [index for index in range(len(table)) if task.name != "text-generation" or any(examples.texts(index))]

@@ -78,22 +78,21 @@ def answers(value: Any) -> list[str]:
     return [str(item) for item in items if item is not None and str(item).strip()]
 
 
-def image_bytes(value: Any, folder: Path) -> bytes:
-    """The image itself, as `datasets` stores it, or its path from `folder`."""
+def image(value: Any, folder: Path, decoded: bool) -> Any:
+    """From the image itself, as `datasets` stores it, or its path from `folder`.
+
+    Upright and in colour if `decoded`. Otherwise its bytes, once their header has been read.
+    """
+    from PIL import Image, ImageOps
+
     if isinstance(filled(value), dict):
         value = value.get("bytes") or value.get("path")
     try:
-        return value if isinstance(value, bytes) else (folder / str(value)).read_bytes()
-    except OSError as error:
-        raise ValueError(f"names {shown(value)}, which cannot be read: {error.strerror}. Check the path.") from None
-
-
-def image(data: bytes, whole: bool = True) -> Any:
-    """Upright and in colour. If not `whole`, only the header is read."""
-    from PIL import Image, ImageOps
-
-    try:
+        data = value if isinstance(value, bytes) else (folder / str(value)).read_bytes()
         opened = Image.open(io.BytesIO(data))
-        return ImageOps.exif_transpose(opened).convert("RGB") if whole else opened
-    except (OSError, Image.DecompressionBombError):
-        raise ValueError("is not an image that can be read. Replace it, or remove it.") from None
+        return ImageOps.exif_transpose(opened).convert("RGB") if decoded else data
+    except (OSError, Image.DecompressionBombError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise ValueError(f"names {shown(value)}, which cannot be read: {error.strerror}. Check the path.") from None
+        named = value if isinstance(value, str) else "this"
+        raise ValueError(f"cannot be read: {named} is not an image. Replace it, or remove it.") from None

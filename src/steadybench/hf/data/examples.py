@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 
-from steadybench.config.dataset import DatasetConfig
 from steadybench.config.evaluation import KINDS
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import cells, columns
+from steadybench.hf.data import cells
 from steadybench.hf.data.table import Table
 from steadybench.hf.data.tokens import Piece, Tokens
 from steadybench.hf.models.source import Source
@@ -39,40 +39,32 @@ class Examples:
         session: Session,
         source: Source,
         task: Task,
-        dataset: DatasetConfig,
         table: Table,
         length: int | None = None,
         stride: int | None = None,
     ) -> None:
         self.table = table
         self.task = read_as(source, task)
-        self.columns = columns.inputs(table, dataset, self.task)
+        self.columns = table.inputs(self.task)
         self.processors = Processors(session, source)
         self.truncated: set[int] = set()
-        if dataset.data_keys.secondary and len(self.columns) == 1:
-            session.note(f"{dataset.prefix}data_keys.secondary", f"{task.name} has one input")
+        if table.dataset.data_keys.secondary and len(self.columns) == 1:
+            session.note(f"{table.prefix}data_keys.secondary", f"{task.name} has one input")
         for key in session.experiment.backend.processor_kwargs.keys() & _CALL_KEYS:
             session.note(f"backend.processor_kwargs.{key}", "real text is cut by scenario.max_length")
         self.tokens: Tokens | None = None
         if self.task == "image-classification":
             whole = self.processors.whole()
-            self._image_processor = getattr(whole, "image_processor", whole)
+            self._image_processor = whole.image_processor if isinstance(whole, transformers.ProcessorMixin) else whole
         else:
             self.tokens = Tokens(self.processors, source, task, length, stride)
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def _image_bytes(self, index: int) -> bytes:
+    def _image(self, index: int, decoded: bool) -> Any:
         folder = Path(self.table.rows[index][0].name).parent
-        return self.table.cell(index, self.columns[0], lambda value: cells.image_bytes(value, folder))
-
-    def _image(self, index: int, data: bytes, whole: bool) -> Any:
-        try:
-            return cells.image(data, whole)
-        except ValueError as error:
-            named = self.table.cell(index, self.columns[0], lambda value: value if isinstance(value, str) else None)
-            raise Unsupported(f"{self.table.place(index)}: {named or 'this'} {error}") from None
+        return self.table.cell(index, self.columns[0], lambda value: cells.image(value, folder, decoded))
 
     def texts(self, index: int) -> list[Any]:
         return [self.table.cell(index, column, _CELLS.get(self.task, cells.text)) for column in self.columns]
@@ -80,15 +72,11 @@ class Examples:
     def contents(self) -> Iterator[object]:
         """What identifies each example. Going through them finds any row that cannot be read."""
         for index in range(len(self)):
-            if self.tokens:
-                yield self.texts(index)
-            else:
-                self._image(index, data := self._image_bytes(index), whole=False)
-                yield data
+            yield self.texts(index) if self.tokens else self._image(index, decoded=False)
 
     def pieces(self, index: int) -> list[Piece]:
         if not self.tokens:
-            image = self._image(index, self._image_bytes(index), whole=True)
+            image = self._image(index, decoded=True)
             pixels = self._image_processor(images=image, return_tensors="pt")["pixel_values"][0]
             return [Piece({"pixel_values": np.ascontiguousarray(pixels.numpy(), np.float32)})]
         texts = self.texts(index)

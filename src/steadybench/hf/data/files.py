@@ -11,8 +11,7 @@ from typing import Any
 
 from steadybench.config.dataset import TABLE_SUFFIXES, DatasetConfig
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import columns
-from steadybench.hf.data.table import Part, plain, shown
+from steadybench.hf.data.table import Part, known_columns, plain, shown
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30  # lines
@@ -40,7 +39,7 @@ def _reader(lines: list[str], delimiter: str, **dialect: Any) -> Any:
 
 def _header(lines: list[str], dataset: DatasetConfig) -> tuple[int, str]:
     """Its index and delimiter. It is the first line that is about as wide as the rows, best with a known name in it."""
-    known = set(map(plain, columns.expected(dataset)))
+    known = set(map(plain, known_columns(dataset)))
     candidates = []
     for delimiter in dataset.delimiter or _DELIMITERS:
         rows = [next(_reader([line], delimiter)) for line in lines[:_HEADER_WITHIN]]

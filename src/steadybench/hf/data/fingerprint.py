@@ -20,7 +20,7 @@ def digest(pieces: Iterable[object]) -> str:
     return total.hexdigest()[:32]
 
 
-def fingerprint(session: Session, dataset: DatasetConfig) -> str:
+def fingerprint(dataset: DatasetConfig) -> str:
     """Changes when the data does. Only a hub name needs the `datasets` library."""
     dataset.require_present()
     root = Path(dataset.path or "")
@@ -43,5 +43,5 @@ def fingerprint(session: Session, dataset: DatasetConfig) -> str:
 
 def of_experiment(session: Session) -> str | None:
     """Of all the data that a point reads; None if it reads none."""
-    found = [fingerprint(session, dataset) for dataset in datasets_of(session.experiment)]
+    found = [fingerprint(dataset) for dataset in datasets_of(session.experiment)]
     return digest(found) if found else None

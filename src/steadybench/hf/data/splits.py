@@ -190,4 +190,4 @@ def read(session: Session, dataset: DatasetConfig, task: str, key: str = "eval_s
     for part in parts:
         if part.skipped:
             session.warn("rows_skipped", f"Not read as rows of {part.name}: {'; '.join(part.skipped)}.")
-    return Table(str(dataset.path), asked, dataset.prefix, parts, rows)
+    return Table(dataset, asked, parts, rows)

@@ -1,12 +1,37 @@
-"""Rows of data that know where they came from, so that a message can name the line."""
+"""Rows of data that know where they came from, so that a message can name the line, and the columns of each task."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from steadybench.config.dataset import DatasetConfig
 from steadybench.core.errors import Unsupported, suggest
 
 T = TypeVar("T")
+
+_TEXT = ("text", "sentence", "review", "content", "tweet")
+_PAIRS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
+    *(("question", "sentence"), ("text1", "text2"), ("text", "text_pair")),
+)
+_INPUTS = {
+    "token-classification": ("tokens", "words"),
+    "question-answering": ("question",),
+    "image-classification": ("image", "img", "file_name"),
+}
+_LABELS = {
+    "classes": ("label", "labels", "class", "category", "sentiment", "target"),
+    "values": ("label", "score", "target"),
+    "entities": ("ner_tags", "tags", "labels"),
+    "answers": ("answers", "answer"),
+}
+
+
+def known_columns(dataset: DatasetConfig) -> set[str]:
+    """The names by which a header can be told from a title above it."""
+    named = [dataset.data_keys.primary, dataset.data_keys.secondary, *(dataset.ref_keys or ())]
+    usual = [name for names in (_TEXT, *_PAIRS, *_INPUTS.values(), *_LABELS.values()) for name in names]
+    return {*filter(None, named), *usual, "context"}
 
 
 def plain(name: object) -> str:
@@ -38,20 +63,19 @@ class Part:
 
 @dataclass
 class Table:
-    """The chosen rows of a split. `prefix` is that of the config's keys."""
+    """The chosen rows of a split."""
 
-    name: str
+    dataset: DatasetConfig
     split: str
-    prefix: str
     parts: list[Part]
     rows: list[tuple[Part, int]]
 
+    def __post_init__(self) -> None:
+        self.name, self.prefix = str(self.dataset.path), self.dataset.prefix
+        self.columns = list(dict.fromkeys(name for part in self.parts for name in part.columns))
+
     def __len__(self) -> int:
         return len(self.rows)
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for part in self.parts for name in part.columns))
 
     def find(self, name: str) -> str | None:
         alike = [column for column in self.columns if plain(column) == plain(name)]
@@ -69,6 +93,19 @@ class Table:
         else:
             problem = f"{self.name} has no column named {' or '.join(usual[:2])}. Set {self.prefix}{key}."
         raise Unsupported(f"{problem} {suggest(asked or '', self.columns, 'columns')}")
+
+    def inputs(self, task: str) -> list[str]:
+        """One column, or two for a pair of texts and for a question with its context."""
+        primary, secondary = self.dataset.data_keys.primary, self.dataset.data_keys.secondary
+        if task == "text-classification" and not (primary or secondary):
+            primary, secondary = next((pair for pair in _PAIRS if all(map(self.find, pair))), (None, None))
+        found = [self.column("data_keys.primary", primary, _INPUTS.get(task, _TEXT))]
+        if task == "question-answering" or (secondary and task == "text-classification"):
+            found.append(self.column("data_keys.secondary", secondary, ("context",)))
+        return found
+
+    def labels(self, kind: str) -> str:
+        return self.column("ref_keys", next(iter(self.dataset.ref_keys or ()), None), _LABELS[kind])
 
     def classes(self, column: str) -> list[str] | None:
         return self.parts[0].classes.get(column)

@@ -78,8 +78,8 @@ class Tokens:
         ]
 
     def words(self, words: list[str]) -> list[Piece]:
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        if "ByteLevel" in repr(getattr(backend, "pre_tokenizer", "")):  # the space before a word is part of its token
+        # Where the space before a word is part of its token.
+        if self.tokenizer.is_fast and "ByteLevel" in repr(self.tokenizer.backend_tokenizer.pre_tokenizer):
             words = [f" {word}" for word in words]
         return self._windows(words, is_split_into_words=True, truncation=True)
 

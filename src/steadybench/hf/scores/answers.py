@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import cells, columns
+from steadybench.hf.data import cells
 from steadybench.hf.data.tokens import Piece
 from steadybench.hf.scores.record import Row
 from steadybench.hf.scores.scorer import Outputs, Scorer
@@ -35,7 +35,7 @@ def compare(predicted: str, answers: list[str]) -> Row:
 class Answers(Scorer):
     def _prepare(self, model_config: Any) -> None:
         table = self.table
-        column = self.about["label_column"] = columns.labels(table, self.config.dataset, "answers")
+        column = self.about["label_column"] = table.labels("answers")
         self._answers = list(table.cells(column, cells.answers))
         self._may_abstain = "squad_v2" in (self.config.metrics or ())
         self._ignores(["label_map"], "answers have no classes")

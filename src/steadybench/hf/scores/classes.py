@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from steadybench.core.errors import Unsupported, missing_package
-from steadybench.hf.data import cells, columns
+from steadybench.hf.data import cells
 from steadybench.hf.data.labels import Labels, listed, model_labels
 from steadybench.hf.data.table import plain
 from steadybench.hf.data.tokens import Piece
@@ -33,7 +33,7 @@ class Classes(_OneOutput):
         table, dataset, names = self.table, self.config.dataset, model_labels(model_config)
         if "top5_accuracy" in (self.config.metrics or ()) and len(names) <= 5:
             raise Unsupported(f"The metric top5_accuracy is always 1 for a model of {len(names)} labels. Use accuracy.")
-        column = self._column = columns.labels(table, dataset, "classes")
+        column = self._column = table.labels("classes")
         labels = Labels(names, table.classes(column), dataset.label_map, table.prefix)
         self._labels = list(table.cells(column, labels.match))
         self._is_binary = len(names) == 2
@@ -77,7 +77,7 @@ class Classes(_OneOutput):
 class Values(_OneOutput):
     def _prepare(self, model_config: Any) -> None:
         super()._prepare(model_config)
-        column = self.about["label_column"] = columns.labels(self.table, self.config.dataset, "values")
+        column = self.about["label_column"] = self.table.labels("values")
         self._labels = list(self.table.cells(column, cells.number))
         self._ignores(["label_map"], "a regression has no classes")
 

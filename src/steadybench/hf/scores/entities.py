@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import cells, columns
+from steadybench.hf.data import cells
 from steadybench.hf.data.labels import are_unnamed, listed, model_labels
 from steadybench.hf.data.table import plain, shown
 from steadybench.hf.data.tokens import Piece
@@ -47,7 +47,7 @@ def _uniform(tags: Sequence[Tag]) -> list[Tag]:
 class Entities(Scorer):
     def _prepare(self, model_config: Any) -> None:
         table, dataset = self.table, self.config.dataset
-        column = self.about["label_column"] = columns.labels(table, dataset, "entities")
+        column = self.about["label_column"] = table.labels("entities")
         self._own, self._names = table.classes(column), model_labels(model_config)
         if self._own and are_unnamed(self._names) and len(self._own) == len(self._names):
             self._names = self._own

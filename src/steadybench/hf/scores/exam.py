@@ -52,9 +52,7 @@ class Exam:
         kind, self._names = kind_of(task.name, is_regression), score_names(task.name, is_regression, config.metrics)
         table = splits.read(session, config.dataset, task.name)
         available, table.rows = len(table), table.rows[: config.max_eval_samples]
-        examples = self._examples = Examples(
-            session, source, task, config.dataset, table, config.max_length, config.stride
-        )
+        examples = self._examples = Examples(session, source, task, table, config.max_length, config.stride)
         self._scorer = _SCORERS[kind](session, config, examples, model_config)
         self._about: dict[str, Any] = {
             "kind": kind,

@@ -11,7 +11,7 @@ import numpy as np
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data import cells, columns, splits
+from steadybench.hf.data import cells, splits
 from steadybench.hf.data.examples import Examples
 from steadybench.hf.data.tokens import Tokens
 from steadybench.hf.models.source import Source
@@ -74,7 +74,7 @@ def _texts(timed: Timed, path: str) -> Iterator[list[Probe]]:
     tokens = Tokens(Processors(session, timed.source), timed.source, timed.task, None)
     tokens.length = min(tokens.length, _LONGEST)
     table = splits.read(session, dataset, "text-generation")
-    texts = list(filter(None, table.cells(columns.inputs(table, dataset, "text-generation")[0], cells.passage)))
+    texts = list(filter(None, table.cells(table.inputs("text-generation")[0], cells.passage)))
     used = cut = 0
     for done, (text, question) in enumerate(zip(texts, cycle(_QUESTIONS))):
         if used >= _MOST_TOKENS:
@@ -92,7 +92,7 @@ def _texts(timed: Timed, path: str) -> Iterator[list[Probe]]:
 def _images(timed: Timed, path: str) -> Iterator[list[Probe]]:
     dataset = _DriftData(path=path)
     table = splits.read(timed.session, dataset, "image-classification")
-    examples = Examples(timed.session, timed.source, timed.task, dataset, table)
+    examples = Examples(timed.session, timed.source, timed.task, table)
     if len(table) > _MOST_IMAGES:
         _only_some(timed, f"{_MOST_IMAGES} of the {len(table)} images")
     for index in range(min(len(table), _MOST_IMAGES)):
