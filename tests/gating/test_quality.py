@@ -32,8 +32,8 @@ def classes(wrong, examples=1000):
     return {"kind": "two_classes", **record.of(None, "two_classes", ["accuracy"], rows, 0)}
 
 
-def drift(kl):
-    rows = [{"agreeing": 10, "predictions": 10, "kl": 10 * kl}] * 20
+def drift(kl, examples=20):
+    rows = [{"agreeing": 10, "predictions": 10, "kl": 10 * kl}] * examples
     return {"kind": "drift", **record.of(None, "drift", ["agreement", "kl"], rows, 0)}
 
 
@@ -69,6 +69,23 @@ def test_a_loss_is_judged_on_the_paired_interval(compare, wrong, allowed, code, 
     assert found["interval"][0] < found["change"] < found["interval"][1]
     assert found["allowed"] == pytest.approx(0.01 if allowed == "2%" else 0.02) == found["threshold"] * 0.5
     assert ("examples cannot tell" in outcome.out) == (verdict == "inconclusive")
+
+
+def test_equal_scores_on_a_handful_of_examples_are_no_pass(compare):
+    few, enough = (compare(classes([0], count), classes([0], count)) for count in (8, 100))
+    assert (few.code, enough.code) == (3, 0)
+    assert "8 examples cannot tell the change from the threshold. About 67 would" in few.out
+    assert compare(classes([0], 67), classes([0], 67)).code == 0
+    assert enough.verdict["comparisons"][0]["interval"][0] == pytest.approx(-0.032, abs=0.001)
+    assert compare(classes([], 8), classes(range(8), 8)).code == 1
+    assert compare(classes([0], 8), classes([0], 8), "--floor quality.accuracy=0.8").code == 0
+
+
+def test_a_handful_is_too_few_for_any_kind_of_score(compare):
+    assert compare(drift(0.02, 5), drift(0.02, 5), "--metric quality.kl").code == 3
+    rows = [{"label": n < 5, "predicted": n < 5, "place": 0} for n in range(200)]
+    rare = {"kind": "two_classes", **record.of(None, "two_classes", ["accuracy", "recall"], rows, 0)}
+    assert compare(rare, rare).found == [("quality.accuracy", "pass"), ("quality.recall", "inconclusive")]
 
 
 @pytest.mark.parametrize(("floor", "code"), [("0.8", 0), ("80%", 0), ("0.81", 1), ("95%", 1)])
@@ -139,7 +156,9 @@ def gate(bench, classifier, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_gate_scores_both_sides_and_keeps_their_results(gate):
-    outcome = gate("scenario.batch_size=3", *EVALUATION, "--floor", "quality.accuracy=99%", "--metric=quality.accuracy")
+    outcome = gate(
+        "scenario.batch_size=3", *EVALUATION, "--floor", "quality.accuracy=99%", "--metric=quality.accuracy=10pt"
+    )
     assert (outcome.code, outcome.found) == (1, [("quality.accuracy", "pass"), ("quality.accuracy", "regression")])
     (point,) = outcome.verdict["points"]
     stored = store.read(Path(point["folder"], "candidate.json"))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from steadybench.core.metrics import SHARES
 from steadybench.core.result import Result
 from steadybench.core.samples import scored
 
@@ -82,3 +83,18 @@ def paired(baseline: Result, candidate: Result, name: str, confidence: float = 0
         raise ValueError(f"There are too few examples for an interval of {metric}. Score more rows.")
     change = values[1] - values[0]
     return Difference(change, min(bounds[0], change), max(bounds[1], change))
+
+
+def chances(result: Result, name: str) -> float | None:
+    """How many answers a score counts as right or wrong. None for a score that measures each example instead."""
+    from steadybench.hf.scores.formulas import unpacked
+
+    if name not in (*SHARES, "quality.matthews_correlation"):
+        return None
+    record = scored(result.trials)[0]
+    columns = unpacked(record)
+    if record["kind"] == "drift":
+        return float(columns["predictions"].sum())
+    if record["kind"] == "two_classes" and name in ("quality.f1", "quality.precision", "quality.recall"):
+        return float(columns["label"].sum())  # these rest on the positive examples, which may be few of many
+    return float(record["examples"]) / (1 if name in SHARES else 2)  # a correlation spans twice as much

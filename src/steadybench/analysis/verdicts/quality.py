@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from steadybench.analysis.quality_difference import paired
+from steadybench.analysis.quality_difference import chances, paired
 from steadybench.analysis.verdicts import rule
-from steadybench.analysis.verdicts.criteria import DISTANCES, Criteria, why_unmeasured
+from steadybench.analysis.verdicts.criteria import DISTANCES, DRIFT, Criteria, why_unmeasured
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, Comparison, Verdict
-from steadybench.core.metrics import definition, is_score
+from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.core.result import Result
+
+_FEWEST_EXAMPLES = 20  # for a pass; resampling fewer says little about those that were not scored
 
 
 def _present(sides: dict[str, Result]) -> list[str]:
@@ -60,26 +62,37 @@ def _loss(found: Comparison, criteria: Criteria, sides: dict[str, Result], share
         return found
     low, high = min(sign * alarm.low, sign * alarm.high), max(sign * passing.low, sign * passing.high)
     harm = sign * alarm.change
+    unseen = _unseen(old, name)
+    resampled, high = high, max(high, min(harm + unseen, size) if name in SHARES else harm + unseen)
     found.verdict = rule.Estimate(harm, low, high).verdict(allowed) if allowed or high > 0 else "pass"
+    if found.count < _FEWEST_EXAMPLES and found.verdict != "regression":
+        found.verdict = "inconclusive"
     if size:
         found.threshold = allowed / size if name in criteria.points else found.threshold
         found.change, found.interval = alarm.change / size, sorted([sign * low / size, sign * high / size])
     elif found.verdict != "pass":
         found.reason = "The baseline is 0, so a share of it allows nothing. Give a --floor or a --ceiling instead."
     if found.verdict == "inconclusive" and not found.reason:
-        found.reason = (
-            f"{found.count:,} examples cannot tell the change from the threshold. {_advice(found, harm, low, high)}"
-        )
+        advice = _advice(found, rule.Estimate(harm, low, resampled), unseen)
+        found.reason = f"{found.count:,} examples cannot tell the change from the threshold. {advice}"
     return found
 
 
-def _advice(found: Comparison, harm: float, low: float, high: float) -> str:
-    """An interval narrows with the root of the number of examples."""
-    allowed = found.allowed or 0
+def _unseen(baseline: Result, name: str) -> float:
+    """Resampling knows only the losses that the examples showed. This much could be lost and show in none."""
+    answers = chances(baseline, name)
+    return 0 if answers is None else 1 - math.pow(rule.FALSE_PASS, 1 / max(1, answers))
+
+
+def _advice(found: Comparison, estimate: rule.Estimate, unseen: float) -> str:
+    """An interval narrows with the root of the number of examples, and what is unseen with the number itself."""
+    (harm, low, high), allowed = estimate, found.allowed or 0
     reach, room = (high - harm, allowed - harm) if harm <= allowed else (harm - low, harm)
-    if not 0 < reach < 30 * room:
+    if reach >= 30 * room:
         return "Raise the threshold, or judge the score itself with --floor or --ceiling."
-    return f"About {float(f'{found.count * (reach / room) ** 2:.2g}'):,.0f} would; or raise the threshold."
+    needed = max(_FEWEST_EXAMPLES, found.count * max((reach / room) ** 2, 1.1 * unseen / room))
+    source = " (see scenario.drift_data)" * (found.metric in DRIFT)
+    return f"About {float(f'{needed:.2g}'):,.0f} would{source}; or judge the score itself with --floor or --ceiling."
 
 
 def _comparisons(point: str, sides: dict[str, Result], criteria: Criteria, shares: int) -> Iterator[Comparison]:
