@@ -4,6 +4,7 @@ import json
 import uuid
 
 import pytest
+from support import records
 
 from steadybench.core.result import Result
 from steadybench.core.store import PointFolder
@@ -92,20 +93,58 @@ def test_points_pair_by_config_across_environments(save, compare):
     assert "Only the candidate has this point" in outcome.out
 
 
-@pytest.mark.parametrize("status", ["missing", "crashed", "error"])
-def test_a_point_that_the_candidate_lacks_never_passes(save, compare, status):
+@pytest.mark.parametrize(
+    ("status", "headline"),
+    [
+        ("missing", "Regression: the candidate lacks 1 point,"),
+        ("crashed", "Regression: the candidate failed to run,"),
+        ("unsupported", "Regression: the candidate does not support 1 point,"),
+        ("unreadable", "Inconclusive: the candidate has 1 point that cannot be read,"),
+    ],
+)
+def test_a_point_that_the_candidate_lacks_never_passes(save, compare, status, headline):
     for side, value in (("old", "1"), ("old", "2"), ("new", "1")):
         save(side, settings={"launcher.env.MODE": value})
-    if status != "missing":
-        path = save("new", settings={"launcher.env.MODE": "2"}, status="crashed", error={"message": "SIGSEGV"})
-        if status == "error":
-            path.write_text("{")
+    if status == "unreadable":
+        save("new", settings={"launcher.env.MODE": "2"}).write_text("{")
+    elif status != "missing":
+        save("new", settings={"launcher.env.MODE": "2"}, status=status, error={"message": "why"})
     outcome = compare()
-    assert (outcome.code, outcome.verdict["verdict"], outcome.verdict["failures"][0]["status"]) == (
-        1,
-        "regression",
-        status,
-    )
+    assert (outcome.code, [failure["status"] for failure in outcome.verdict["failures"]]) == (1, [status])
+    assert outcome.out.startswith(headline)
+
+
+@pytest.mark.parametrize(("status", "code", "verdict"), [("unsupported", 0, "pass"), ("crashed", 1, "inconclusive")])
+def test_a_folder_is_no_regression_from_itself(save, compare, status, code, verdict):
+    for side in ("old", "new"):
+        save(side), save(side, settings={BATCH: 2}, status=status, error={"message": "It is too big."})
+    outcome = compare()
+    assert (outcome.code, outcome.verdict["verdict"]) == (code, verdict)
+    assert (f"note: Neither side supports this point: It is too big. [{BATCH}=2]" in outcome.out) == (code == 0)
+
+
+def measured(folder, trials):
+    return records.save(folder, [records.trial(records.rank(calls)) for calls in trials])
+
+
+def test_the_columns_are_the_stored_values_and_give_the_change(compare, tmp_path):
+    old = measured(tmp_path / "old", [[0.002] * 3, [0.0065] * 20, [0.0066] * 20])
+    new = measured(tmp_path / "new", [[0.0075] * 20, [0.0076] * 20, [0.009] * 3])
+    (found,) = compare().verdict["comparisons"]
+    for reading, figure in ((found["typical"], "value"), (found["total"], "mean")):
+        stored = [result.metrics["forward.latency"][figure] for result in (old, new)]
+        assert [reading["baseline"], reading["candidate"]] == stored
+        assert reading["interval"][0] < reading["change"] == pytest.approx(stored[1] / stored[0] - 1)
+
+
+def test_stalls_in_stored_calls_are_a_regression_of_total_time(compare, bench, tmp_path):
+    measured(tmp_path / "old", [[time] * 20 for time in STEADY])
+    measured(tmp_path / "new", [([time] * 9 + [3]) * 2 for time in STEADY])
+    outcome = compare("--markdown", tmp_path / "v.md")
+    assert (outcome.code, outcome.verdict["comparisons"][0]["moved"]) == (1, ["total"])
+    assert bench("report", tmp_path / "v.json", "-o", tmp_path / "v.html").code == 0
+    for text in (outcome.out, (tmp_path / "v.md").read_text(), (tmp_path / "v.html").read_text()):
+        assert "Regression: 1 metric worse in total time" in text and "some calls or tokens stall" in text
 
 
 def test_different_configs_are_explained_and_pair_only_when_told(save, compare):

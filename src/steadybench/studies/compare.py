@@ -36,11 +36,13 @@ def compare(baseline: Path, candidate: Path, criteria: Criteria, ignored: Sequen
     criteria.require_known(name for r in (*old, *new) for name, metric in r.metrics.items() if metric["unit"] == "s")
     paired, missing, extra = pair_up(old, new, ignored)
     label = labels([*old, *extra])
-    for result in missing:
+    for result in _not_lost(missing, CANDIDATE, verdict):
+        _note_failure(verdict, label(result), BASELINE, result)
         verdict.failures.append(Failure(label(result), CANDIDATE, "missing", _why_missing(result, extra)))
-    for result in extra:
+    for result in _not_lost(extra, BASELINE, verdict):
         verdict.remarks_on(label(result))("new_point", "Only the candidate has this point, so it was not judged.")
-        _note_failure(verdict, label(result), CANDIDATE, result)
+        if result.status != "unsupported":
+            _note_failure(verdict, label(result), CANDIDATE, result)
     for results in paired:
         point, sides = label(results[0]), dict(zip(SIDES, results, strict=True))
         verdict.points.append({"point": point, **{side: str(result.path) for side, result in sides.items()}})
@@ -48,6 +50,7 @@ def compare(baseline: Path, candidate: Path, criteria: Criteria, ignored: Sequen
             _note_failure(verdict, point, side, result)
         if all(result.ok for result in results):
             _judge_point(verdict, point, sides, criteria, len(paired))
+    verdict.excuse_unsupported()
     verdict.account_for(criteria)
     return verdict
 
@@ -58,7 +61,7 @@ def _read(place: Path, side: str, verdict: Verdict) -> list[Result]:
         try:
             results.append(store.read(path))
         except StoreError as error:
-            verdict.failures.append(Failure(path.parent.name, side, "error", f"{error} Measure its point again."))
+            verdict.failures.append(Failure(path.parent.name, side, "unreadable", f"{error} Measure its point again."))
         else:
             # A large sweep must fit in memory, so a point's samples are read again when it is judged.
             results[-1].trials = []
@@ -66,6 +69,12 @@ def _read(place: Path, side: str, verdict: Verdict) -> list[Result]:
     if len(kept) < len(results):
         verdict.remarks_on("")("repeated_point", f"{place} holds some points several times. The newest was used.")
     return kept
+
+
+def _not_lost(alone: list[Result], side: str, verdict: Verdict) -> list[Result]:
+    """Those of the results with no partner that the unreadable files of `side` do not account for."""
+    lost = [failure.point for failure in verdict.failures if (failure.side, failure.status) == (side, "unreadable")]
+    return [result for result in alone if len(alone) > len(lost) and result.point not in lost]
 
 
 def _note_failure(verdict: Verdict, point: str, side: str, result: Result) -> None:

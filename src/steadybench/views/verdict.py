@@ -15,7 +15,8 @@ from steadybench.views.units import figure
 
 _STYLES = {"regression": "red", "inconclusive": "yellow", "improvement": "green", "pass": ""}
 _WORDS = {"regression": "worse", "inconclusive": "undecided", "improvement": "better", "pass": "within the threshold"}
-_NOTES = ("not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs")
+_CAUSES = {"missing": "lacks {}", "unreadable": "has {} that cannot be read", "unsupported": "does not support {}"}
+_NOTES = ("unsupported", "not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs")
 _WIDEST_CELL = 60
 _MOST_NAMED = 3
 
@@ -27,9 +28,8 @@ def _percent(change: float) -> str:
 
 
 def _headline(verdict: Verdict, conclusion: str) -> Line:
-    parts = [f"the {side} failed to run" for side in dict.fromkeys(failure.side for failure in verdict.failures)]
-    if verdict.failures and all(failure.status == "missing" for failure in verdict.failures):
-        parts = [f"the candidate lacks {units.counted(len(verdict.failures), 'point')}"]
+    causes = Counter((failure.side, _CAUSES.get(failure.status, "failed to run")) for failure in verdict.failures)
+    parts = [f"the {side} {cause.format(units.counted(count, 'point'))}" for (side, cause), count in causes.items()]
     parts += ["interrupted"] * verdict.interrupted
     for kind, word in _WORDS.items():
         counts = Counter(" and ".join(found.moved) for found in verdict.comparisons if found.verdict == kind)
@@ -144,13 +144,15 @@ def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
     """`counted` heads the column that says how much data there is. A file keeps the verdict `stored` in it."""
     points = {entry.point for entry in verdict.comparisons} | {entry.point for entry in verdict.failures}
     points.discard("")
+    several = len(points) > 1
+    points |= {remark.point for remark in verdict.warnings} - {""}
     report: Document = [
         _headline(verdict, stored or verdict.verdict),
         Line(verdict.baseline or "no overrides", tag="baseline"),
         Line(verdict.candidate or "no overrides", tag="candidate"),
     ]
     if verdict.comparisons:
-        report += [Line(), _table(verdict, counted, len(points) > 1)]
+        report += [Line(), _table(verdict, counted, several)]
     differences = ((d.point, (d.key, *_cells(d.baseline, d.candidate))) for d in verdict.differences)
     if rows := [[key + where, old, new] for where, (key, old, new) in _once(differences, points)]:
         report += [Line(), Table(["What differs", "Baseline", "Candidate"], "lll", [*rows])]

@@ -1,6 +1,7 @@
 """What `gate` and `compare` conclude. It is plain data, and `--json` writes it as it is."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
@@ -99,7 +100,7 @@ def overall(name: str, samples: Sequence[float]) -> float:
 class Failure:
     point: str
     side: str
-    status: str  # a point's status, or `missing`
+    status: str  # a point's status, `missing` or `unreadable`
     message: str
 
 
@@ -133,7 +134,8 @@ class Verdict:
     @property
     def verdict(self) -> str:
         found = {comparison.verdict for comparison in self.comparisons}
-        if "regression" in found or any(failure.side == CANDIDATE for failure in self.failures):
+        failed = {s: {f.point for f in self.failures if f.side == s and f.status != "unreadable"} for s in SIDES}
+        if "regression" in found or failed[CANDIDATE] - failed[BASELINE]:
             return "regression"
         return "inconclusive" if not found or "inconclusive" in found or self.failures or self.interrupted else "pass"
 
@@ -154,8 +156,19 @@ class Verdict:
 
         return remark
 
+    def excuse_unsupported(self) -> None:
+        """A sweep may hold a point that cannot run. If no side that has it supports it, nothing got worse there."""
+        others = {failure.point for failure in self.failures if failure.status not in ("unsupported", "missing")}
+        sides = Counter(failure.point for failure in self.failures if failure.point not in others)
+        for failure in self.failures:
+            if sides[failure.point] == len(SIDES) and failure.status == "unsupported":
+                self.remarks_on(failure.point)("unsupported", f"Neither side supports this point: {failure.message}")
+        self.failures = [failure for failure in self.failures if sides[failure.point] < len(SIDES)]
+
     def account_for(self, criteria: Criteria) -> None:
         """A metric that was asked for by name, and that no point has, must not pass in silence."""
+        if self.comparisons:
+            self.excuse_unsupported()
         judged = {comparison.metric for comparison in self.comparisons}
         for name in dict.fromkeys([*criteria.named, *criteria.bounds]):
             if name not in judged and not (self.failures or self.interrupted):
