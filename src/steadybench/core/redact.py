@@ -60,7 +60,7 @@ def is_secret(key: str, value: object) -> bool:
     name, text = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower(), str(value)
     if _POINTS_AT_ONE.fullmatch(name) or _OTHER_KEY.search(name) or text.lower() in ("true", "false"):
         return False
-    if _CERTAIN.search(name):
+    if _CERTAIN.search(name) or text == MASK:
         return True
     if _NUMBERS_OR_PIECE.fullmatch(text):
         return False
