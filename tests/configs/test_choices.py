@@ -54,3 +54,10 @@ def test_hydras_search_path_finds_more_configs(tmp_path):
     (tmp_path / "elsewhere/backend/half.yml").write_text("defaults: [pytorch, _self_]\ntorch_dtype: fp16\n")
     (tmp_path / "mine.yaml").write_text(f"hydra:\n  searchpath:\n    - file://{tmp_path}/elsewhere\n")
     assert Composer(str(tmp_path / "mine.yaml")).experiment(["backend=half"]).backend.torch_dtype == "float16"
+
+
+def test_a_factorys_arguments_need_no_plus_and_can_be_swept():
+    lines = ["model=custom", "backend=python", "model.factory=json:loads", "model.kwargs.size=1,2"]
+    grid = Grid(Composer(), [*lines, "model.kwargs.name=a", "model.kwargs.rate=0.5"], multirun=True)
+    assert [point.experiment.model.kwargs for point in grid] == [{"size": n, "name": "a", "rate": 0.5} for n in (1, 2)]
+    assert len({point.experiment.point() for point in grid}) == 2
