@@ -12,7 +12,7 @@ from support import models, records, sizes
 from steadybench.analysis.metrics import bounds
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import PointFailure
-from steadybench.engines.pytorch.efficiency import ceilings, counter, probe
+from steadybench.engines.pytorch.efficiency import counter, probe
 from steadybench.engines.pytorch.tf32 import Tf32
 from steadybench.measure.session import Session
 from steadybench.views import document, point
@@ -145,7 +145,7 @@ def test_decoding_without_a_cache_has_no_bandwidth(live, probes, tmp_path, sourc
 
 def machine(device="cpu", **session):
     experiment = Experiment.from_dict({"model": {"name_or_path": "any"}})
-    return ceilings.Machine(Session(experiment, **session), torch.device(device), 1, records.ENVIRONMENT)
+    return probe.Machine(Session(experiment, **session), torch.device(device), 1, records.ENVIRONMENT)
 
 
 def test_a_probe_of_a_busy_machine_is_repeated_later_and_the_best_counts(probes, monkeypatch):

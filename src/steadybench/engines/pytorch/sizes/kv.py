@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from steadybench.engines.pytorch.sizes.unknown import Unknown
+from steadybench.engines.pytorch.sizes.unknown import Unknown, because
+from steadybench.measure.engine import Arrays
 
-_OUTPUT_FIELDS = ("past_key_values", "cache_params", "state", "mems")
+_OUTPUT_FIELDS = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 class Layer(NamedTuple):
@@ -23,7 +25,7 @@ class Layer(NamedTuple):
 
 def cache_in(output: Any) -> Any:
     """The cache among a model's outputs, or None."""
-    fields = output if isinstance(output, dict) else {}
+    fields = dict(output.items()) if isinstance(output, dict) else {}  # its own `get` warns of the older names
     own = next((fields[name] for name in _OUTPUT_FIELDS if fields.get(name) is not None), None)
     return cache_in(fields["language_model_outputs"]) if own is None and "language_model_outputs" in fields else own
 
@@ -60,3 +62,31 @@ def _layer(layer: Any, cross: bool) -> Layer:
     window = getattr(layer, "sliding_window", growing[0].shape[-2]) if sliding else None
     per_token = sum(part.nbytes // part.shape[-2] for part in growing)
     return Layer(per_token, int(layer.get_seq_length()), window, state, cross)
+
+
+class _NoValues(TorchDispatchMode):
+    """A tensor on `meta` has no values. Code that asks for one, to choose a mask or a rotary table, gets zero."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        return func(*args, **kwargs or {})
+
+
+def traced(model: Any, dtype: torch.dtype, arrays: Arrays) -> list[Layer]:
+    """Runs an outline once, to see what it caches. It changes the outline's dtype. Raises Unknown."""
+    inputs = {
+        name: torch.from_numpy(array).to("meta", dtype if array.dtype.kind == "f" else None)
+        for name, array in arrays.items()
+    }
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long, device="meta")
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_experts_implementation"):
+            module.config._experts_implementation_internal = "batched_mm"  # the others' shapes follow the routing
+    try:
+        with torch.no_grad(), _NoValues():
+            output = model.to(dtype).eval()(**inputs, use_cache=True)
+    except Exception as error:
+        raise Unknown(f"the model cannot be run without its weights ({because(error)})") from error
+    return layers(cache_in(output))

@@ -39,8 +39,8 @@ def _quantized(model: Any, engine: PyTorchEngine, spec: BnbConfig) -> dict[str, 
     loader: dict[str, Any] = {}
     Bnb(engine).prepare(loader)
     skipped = loader["quantization_config"].llm_int8_skip_modules
-    can_repack = getattr(importlib.import_module("bitsandbytes.functional"), "has_avx512bf16", lambda: False)
-    repacks = engine.device.type == "cpu" and engine.config.eval_mode and can_repack()
+    can_repack = importlib.import_module("bitsandbytes.functional").has_avx512bf16()
+    repacks = engine.device.type == "cpu" and engine.config.eval_mode and can_repack
     sizes = {
         f"{path}.weight": _packed_bytes(layer, spec, repacks)
         for path, layer in model.named_modules()
