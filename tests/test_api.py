@@ -91,6 +91,6 @@ def test_the_manual_names_the_whole_api_and_nothing_else():
 
 
 def test_importing_the_package_loads_only_the_standard_library():
-    script = "import sys; old = set(sys.modules); from steadybench import BackendConfig, option, Unsupported; "
+    script = "import sys; old = set(sys.modules); from steadybench import BackendConfig, Engine, option, Unsupported; "
     script += "print(*{name.partition('.')[0] for name in sys.modules.keys() - old} - sys.stdlib_module_names)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["steadybench"]

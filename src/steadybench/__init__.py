@@ -12,15 +12,18 @@ if TYPE_CHECKING:
     from steadybench.config.backend import BackendConfig
     from steadybench.config.schema import option
     from steadybench.core.result import Result
+    from steadybench.measure.engine import Engine, Workload
 
 __all__ = [
     "BackendConfig",
     "ConfigError",
+    "Engine",
     "Result",
     "SteadybenchError",
     "StoreError",
     "Unsupported",
     "Verdict",
+    "Workload",
     "__version__",
     "compare",
     "gate",
@@ -32,6 +35,7 @@ __all__ = [
 ]
 # Each is imported on first use. Workers import this package too, perhaps in an environment that has no Hydra.
 _HOMES = {"BackendConfig": "config.backend", "option": "config.schema", "Result": "core.result"}
+_HOMES |= dict.fromkeys(("Engine", "Workload"), "measure.engine")
 
 
 def _require_posix() -> None:

@@ -11,6 +11,7 @@ from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.verdict import SIDES, Verdict
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser, composer_for
+from steadybench.config.offer import offer_of
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
 from steadybench.studies.bench.bench import Observer
@@ -69,7 +70,7 @@ def _side(shared: "Grid", lines: list[str], method: str | None) -> Iterator[Poin
 
     grid = Grid(shared.composer, lines, shared.sweeping)
     for position, point in enumerate(grid):
-        if method and getattr(point.experiment.scenario, "method", None) == "auto":
+        if method and offer_of(point.experiment.scenario, point.experiment).method == "auto":
             chosen = [*grid.lines(position), f"scenario.method={method}"]
             point.experiment = shared.composer.experiment(chosen, shared.sweeping)
         yield point

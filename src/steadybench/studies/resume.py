@@ -1,6 +1,5 @@
 """Whether work that is already on disk still holds."""
 
-import json
 from dataclasses import asdict
 from typing import Any
 
@@ -13,8 +12,6 @@ from steadybench.core.store import PointFolder
 from steadybench.studies.bench.bench import Bench
 from steadybench.studies.bench.player import Entrant
 from steadybench.system import environment
-
-_BACKEND_KEYS = ("name", "model_kwargs", "device", "device_ids", "no_weights", "onnx_file")  # they decide what is seen
 
 
 class Resume:
@@ -51,8 +48,9 @@ class Resume:
 
     def _now(self, experiment: Experiment, folder: PointFolder) -> dict[str, Any] | None:
         """Asked of a worker, since `launcher.python` and the rest decide what it sees, and once for all like points."""
-        backend = [getattr(experiment.backend, name, None) for name in _BACKEND_KEYS]
-        key = json.dumps([asdict(experiment.launcher), asdict(experiment.model), backend, data_sources(experiment)])
+        backend = experiment.backend
+        names = [value for value in asdict(backend).values() if isinstance(value, str | list | dict)]  # of files, say
+        key = repr([experiment.launcher, experiment.model, names, backend.random_weights, data_sources(experiment)])
         if key not in self._surroundings:
             try:
                 job = "steadybench.launchers.worker.surroundings"

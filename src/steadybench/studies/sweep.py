@@ -96,7 +96,7 @@ class Runner:
         entrant = Entrant(experiment, folder.log)
         with self._bench.holding(experiment):
             trial = self._bench.measure(entrant)
-            if first and trial["status"] == "ok" and getattr(experiment.scenario, "profile", False):
+            if first and trial["status"] == "ok" and "profile" in experiment.scenario.changed():
                 self._add_profile(entrant, folder, trial)
         return trial
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from steadybench.config.offer import DRIFT
 from steadybench.core.errors import ConfigError, suggest
 from steadybench.core.metrics import METRICS, SHARES, definition, is_score
 from steadybench.core.result import Metric
@@ -13,7 +14,6 @@ _MEMORY = [row.name for row in METRICS.values() if row.gated and row.unit == "B"
 _TIMES = [row.name for row in METRICS.values() if row.gated and row.unit != "B"]
 # Distances from the float32 model. The baseline's are often 0, and no share of that allows anything.
 DISTANCES = ("quality.kl", "quality.output_error")
-DRIFT = ("quality.agreement", *DISTANCES)
 
 
 def percentage(text: str, flag: str) -> float:

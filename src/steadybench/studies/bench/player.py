@@ -91,7 +91,7 @@ class Player:
         self.call_seconds: float = max(rank["call"] for rank in ranks)
         self.held_bytes: int = sum(rank["held"] for rank in ranks)
         local = [rank for rank in ranks if rank["host"] == platform.node()]
-        self._engine_pids = [pid for rank in local for pid in rank.get("pids", [rank["pid"]])]
+        self._engine_pids = [pid for rank in local for pid in rank["pids"]]
         self.start_seconds = time.monotonic() - self._started
         self.entrant.first_start = self.entrant.first_start or self.start_seconds
         self.entrant.quiet = True  # its later workers only repeat these steps

@@ -104,14 +104,14 @@ class Gate:
             return [Entrant(sides[side], folder / f"{side}.log", side, self._limits.hang_after) for side in SIDES]
 
         criteria = self._criteria
-        scored = (matchup.evaluates or matchup.drifts) and bool(criteria.scores or not criteria.named)
-        played = bool(criteria.costs) or not (criteria.named or matchup.evaluates)
+        scored = bool(matchup.scored_by and (criteria.scores or not criteria.named))
+        played = bool(criteria.costs) or not (criteria.named or matchup.stand_in)
         shares = len(self._matchups) * max(1, scored + played)  # scores and costs each get half of a point's share
         place: dict[str, Any] = {"point": matchup.label, "folder": str(folder), "pairs": 0, "seconds": 0}
         self.verdict.points.append(place)
-        if not scored and (matchup.evaluates or matchup.drifts):
-            key = "scenario=evaluation" if matchup.evaluates else "scenario.drift"
-            self.verdict.remarks_on(matchup.label)("not_applicable", f"{key} was not judged: --metric names no score.")
+        if matchup.scored_by and not scored:
+            remark = self.verdict.remarks_on(matchup.label)
+            remark("not_applicable", f"{matchup.scored_by} was not judged: --metric names no score.")
         if scored:
             if not (results := self._score(matchup, folder, entrants(matchup.sides), bench)):
                 return
@@ -120,7 +120,8 @@ class Gate:
             if not played:
                 contrast(self.verdict, matchup.label, *(vars(result) for result in results.values()))
         if played:
-            self._play(matchup, place, entrants(matchup.timed), Evidence(matchup.label, criteria, shares), bench)
+            in_turns = entrants({side: offer.in_turns for side, offer in matchup.offers.items()})
+            self._play(matchup, place, in_turns, Evidence(matchup.label, criteria, shares), bench)
 
     def _fail(self, matchup: Matchup, entrant: Entrant, status: str, cause: object) -> None:
         message = redact.scrub(f"{cause} (Log: {entrant.log})")
@@ -146,7 +147,7 @@ class Gate:
     ) -> None:
         limits, remark = self._limits, self.verdict.remarks_on(matchup.label)
         named = [definition(name) for name in self._criteria.costs]
-        timed = all(s.latency for s in matchup.scenarios) and (not named or any(m.method for m in named))
+        timed = all(offer.method for offer in matchup.offers.values()) and (not named or any(m.method for m in named))
         memory = not named or any(metric.unit == "B" for metric in named)
         match = Match(bench, entrants, remark, timed=timed, memory=memory)
         if limits.alternate:
@@ -191,7 +192,7 @@ class Gate:
             for start in [{"start_method": side["start_method"]}]
         ]
         contrast(self.verdict, matchup.label, *facts)
-        if matchup.evaluates:
+        if matchup.stand_in:
             shapes = ", ".join(f"{key} {size}" for key, size in facts[1]["effective"]["input_shapes"].items() if size)
             remark("random_inputs", f"Times and memory are of forward calls on random inputs ({shapes}).")
         if old["settings"] == new["settings"]:

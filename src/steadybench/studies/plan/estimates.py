@@ -50,7 +50,7 @@ class Estimator:
                 worker.close(gently=False)  # it holds nothing worth tidying, and an exit would take a second
 
     def estimate(self, experiment: Experiment) -> Estimate:
-        env = {k: v for k, v in getattr(experiment.launcher, "env", {}).items() if not _TUNING.match(k)}
+        env = {k: v for k, v in experiment.launcher.env.items() if not _TUNING.match(k)}
         launcher = {"python": getattr(experiment.launcher, "python", None), "env": env}
         place = json.dumps(launcher, sort_keys=True)
         model = json.dumps([place, experiment.model.name, experiment.backend.model])

@@ -44,7 +44,7 @@ class Machine:
 
     def fit(self, experiment: Experiment, estimate: Estimate) -> Fit:
         """What is unknown can only add to the need, so `no` may be certain where `yes` is not."""
-        placement = getattr(experiment.backend, "device_map", None)
+        placement = experiment.backend.placement
         if isinstance(placement, dict) and len(set(placement.values())) > 1:
             return Fit("unknown", "backend.device_map places the modules one by one")
         if "max_memory" in experiment.backend.model_kwargs and placement in STRATEGIES:
@@ -76,7 +76,7 @@ class Machine:
             yield _Room("launcher.memory_limit", limit, need)
 
     def _on_gpus(self, experiment: Experiment, need: int, spread: bool) -> Iterator[_Room]:
-        given = {**os.environ, **getattr(experiment.launcher, "env", {})}
+        given = {**os.environ, **experiment.launcher.env}
         env = {name: given[name] for name in ["CUDA_VISIBLE_DEVICES"] if given.get(name) is not None}
         env |= device_variables(experiment.backend, env)
         if (key := json.dumps(env)) not in self._gpus:

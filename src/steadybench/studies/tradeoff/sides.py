@@ -8,11 +8,11 @@ from typing import Any
 from steadybench.analysis.verdicts.verdict import BASELINE
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.experiment import Experiment
+from steadybench.config.offer import calibration_keys
 from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.onnx_quantization import OnnxDynamic, OnnxQuantization, OnnxStatic
 from steadybench.config.run_file import RunFile
 from steadybench.core.errors import ConfigError, Unsupported
-from steadybench.studies.gate.sides import calibration_keys
 
 OPTIMIZED = "optimized"
 SIDES = (BASELINE, OPTIMIZED)

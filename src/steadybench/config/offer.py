@@ -1,0 +1,57 @@
+"""What a point offers to a study that judges it against others. A scenario joins gates by registering here."""
+
+from dataclasses import asdict, dataclass
+from functools import singledispatch
+from typing import Any
+
+from steadybench.config.dataset import DatasetConfig
+from steadybench.config.evaluation import EvaluationConfig, score_names
+from steadybench.config.experiment import Experiment
+from steadybench.config.onnx_quantization import OnnxStatic
+from steadybench.config.scenario import InferenceConfig, ScenarioConfig
+from steadybench.core.errors import Unsupported
+from steadybench.core.metrics import METRICS, is_score
+
+DRIFT = ("quality.agreement", "quality.kl", "quality.output_error")
+
+
+@dataclass(frozen=True)
+class Offer:
+    in_turns: Experiment  # the point as it takes turns
+    method: str | None  # of its timed calls, or `auto`; None if it times none
+    memory: bool
+    scores: tuple[str, ...] = ()  # those that it may give, as far as can be told before the model is read
+    scored_by: str = ""  # the setting that asks for them
+    stand_in: bool = False  # whether its calls in turns only stand in for the scenario's own
+
+
+@singledispatch
+def offer_of(scenario: ScenarioConfig, experiment: Experiment) -> Offer:
+    raise Unsupported(f"scenario={scenario.name} cannot take turns. Use scenario=inference or scenario=evaluation.")
+
+
+@offer_of.register
+def _(scenario: InferenceConfig, experiment: Experiment) -> Offer:
+    method = scenario.method if scenario.latency else None
+    return Offer(experiment, method, scenario.memory, DRIFT * scenario.drift, "scenario.drift" * scenario.drift)
+
+
+@offer_of.register
+def _(scenario: EvaluationConfig, experiment: Experiment) -> Offer:
+    """An evaluation times nothing, so its model's times and memory come from forward calls on random inputs."""
+    scores = [name for name in METRICS if is_score(name) and name not in DRIFT]
+    if not experiment.refusal:
+        if (task := experiment.backend.task) and scenario.metrics and scenario.is_regression is not None:
+            scores = [f"quality.{name}" for name in score_names(task, scenario.is_regression, scenario.metrics)]
+        shapes = {"batch_size": scenario.batch_size or 1, "sequence_length": scenario.max_length}
+        data = experiment.asked | {"scenario": {"method": "forward", "input_shapes": shapes}}
+        if isinstance(experiment.quantization, OnnxStatic):
+            dataset = calibration_keys(experiment.quantization.examples(experiment))
+            data["quantization"] = data["quantization"] | {"dataset": dataset}
+        experiment = Experiment.from_dict(data)
+    return Offer(experiment, "forward", True, tuple(scores), "scenario=evaluation", stand_in=True)
+
+
+def calibration_keys(dataset: DatasetConfig) -> dict[str, Any]:
+    """Labelled data as `quantization.dataset`, which takes no keys about labels."""
+    return {key: value for key, value in asdict(dataset).items() if key not in ("eval_split", "ref_keys", "label_map")}
