@@ -160,7 +160,7 @@ def test_sides_that_do_not_fit_together_alternate(gate, monkeypatch, way):
 
     monkeypatch.setattr(ProcessWorker, "ask", ask)
     if way == "forecast":
-        monkeypatch.setattr(heat.cgroup, "memory_limit", lambda: 2**20)
+        monkeypatch.setattr(heat.cgroup, "free_memory", lambda: 2**20)
     outcome = gate("backend.seed=1", "--metric", "forward.latency", *ONE_PAIR, *["--alternate"] * (way == "flag"))
     assert (outcome.pairs[0]["mode"], max(most), outcome.found["forward.latency"]["count"]) == ("alternating", 0, 1)
     assert "Whole processes alternated" in outcome.out

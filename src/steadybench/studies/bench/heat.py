@@ -11,13 +11,6 @@ from steadybench.system import cgroup
 BUSY_CORES = 0.1
 
 
-def has_room_for(held: Sequence[int]) -> bool:
-    """Whether one more like the largest fits beside workers that hold these bytes. Swapping would raise no error."""
-    available = cgroup.counters(cgroup.read("/proc/meminfo")).get("MemAvailable")
-    limit = cgroup.memory_limit()
-    return (available is None or max(held) < available * 1024) and (not limit or sum(held) + max(held) < limit)
-
-
 class Heat(ExitStack):
     """Entrants may enter and leave between turns. One that fails is out, and the others can go on."""
 
@@ -30,7 +23,8 @@ class Heat(ExitStack):
         self.pausing = False  # one uses the CPU between its calls, so each is stopped outside its own turn
 
     def enter(self, entrant: Entrant) -> None:
-        if self.players and not has_room_for([player.held_bytes for player in self.players.values()]):
+        room = cgroup.free_memory() if self.players else None
+        if room is not None and any(room <= other.held_bytes for other in self.players.values()):  # swapping is silent
             raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
         end = self._ends[entrant] = self.enter_context(ExitStack())
         self.players[entrant] = end.enter_context(self._start(entrant))
