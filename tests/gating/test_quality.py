@@ -128,7 +128,7 @@ def test_no_score_and_other_examples_never_pass(compare):
         ("--metric forward.latency=2pt", "percentage"),
         ("--metric quality.accuracy", "needs scenario=evaluation"),
         ("--ceiling quality.kl=0.1", "needs scenario.drift=true"),
-        ("--metric efficiency.mfu", "Judge forward.latency"),
+        ("--metric efficiency.mfu scenario.efficiency=false", "scenario.efficiency"),
         (f"--baseline '{' '.join(EVALUATION)}'", "on both sides"),
     ],
 )

@@ -20,6 +20,7 @@ class Offer:
     in_turns: Experiment  # the point as it takes turns
     method: str | None  # of its timed calls, or `auto`; None if it times none
     memory: bool
+    work: bool  # whether a call's operations and bytes may be counted
     scores: tuple[str, ...] = ()  # those that it may give, as far as can be told before the model is read
     scored_by: str = ""  # the setting that asks for them
     stand_in: bool = False  # whether its calls in turns only stand in for the scenario's own
@@ -32,8 +33,8 @@ def offer_of(scenario: ScenarioConfig, experiment: Experiment) -> Offer:
 
 @offer_of.register
 def _(scenario: InferenceConfig, experiment: Experiment) -> Offer:
-    method = scenario.method if scenario.latency else None
-    return Offer(experiment, method, scenario.memory, DRIFT * scenario.drift, "scenario.drift" * scenario.drift)
+    method, scored_by = scenario.method if scenario.latency else None, "scenario.drift" * scenario.drift
+    return Offer(experiment, method, scenario.memory, scenario.efficiency, DRIFT * scenario.drift, scored_by)
 
 
 @offer_of.register
@@ -49,7 +50,7 @@ def _(scenario: EvaluationConfig, experiment: Experiment) -> Offer:
             dataset = calibration_keys(experiment.quantization.examples(experiment))
             data["quantization"] = data["quantization"] | {"dataset": dataset}
         experiment = Experiment.from_dict(data)
-    return Offer(experiment, "forward", True, tuple(scores), "scenario=evaluation", stand_in=True)
+    return Offer(experiment, "forward", True, True, tuple(scores), "scenario=evaluation", stand_in=True)
 
 
 def calibration_keys(dataset: DatasetConfig) -> dict[str, Any]:

@@ -92,10 +92,12 @@ def idle_cores(session: Session) -> float:
     return (time.process_time() - used) / (time.monotonic() - started)
 
 
-def finish(session: Session, with_output: bool) -> dict[str, Any]:
+def finish(session: Session, with_output: bool, with_work: bool) -> dict[str, Any]:
     turns: _Turns = session.scenario
     turns.timing.close()
     record = turns.scenario.finish()  # first, so that sampling the output is not in the memory peak
+    if with_work:
+        turns.scenario.engine.add_work(record)
     if turns.stints:
         record["turns"] = {"calls": turns.stints}
     return {"record": record, "output": outputs.sample(turns.scenario) if with_output else None}

@@ -61,10 +61,10 @@ class Heat(ExitStack):
                 play(player)
                 player.pause(self.pausing)
 
-    def leave(self, entrant: Entrant, with_output: bool = False) -> Side:
+    def leave(self, entrant: Entrant, with_output: bool = False, with_work: bool = False) -> Side:
         """End its worker, and give the record of all its turns."""
         with self._playing(entrant) as player:
-            side = player.finish(with_output)
+            side = player.finish(with_output, with_work)
         del self.players[entrant]
         self._ends.pop(entrant).close()
         return side

@@ -64,11 +64,12 @@ class Match:
         *,
         timed: bool = True,
         memory: bool = True,
+        work: bool = False,
         seconds: float | None = None,
     ) -> None:
         self._heat = partial(bench.heat, memory=memory, timed=timed)
         self._order, self._remark, self._timed, self._seconds = list(entrants), remark, timed, seconds
-        self._apart = False
+        self._work, self._apart = work, False
         self._played = self._turns = 0
         if why := why_apart([entrant.experiment for entrant in entrants]):
             self.alternate(why)
@@ -122,7 +123,7 @@ class Match:
                 orders = heat.orders(self._turns if self._timed else 0)
                 for turn, order in enumerate(orders, 1):
                     heat.turn(order, partial(self._turn, burst=pair["burst"], done=turn / len(orders)))
-                pair["sides"] |= {each.name: heat.leave(each, with_output=not self._played) for each in entrants}
+                pair["sides"] |= {each.name: heat.leave(each, not self._played, self._work) for each in entrants}
         if not apart:
             pair["mode"], pair["first_in_turn"] = "paused" if heat.pausing else "turns", [o[0].name for o in orders]
             self._name_the_busy()

@@ -112,9 +112,10 @@ class Player:
                 os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
         self._paused = paused
 
-    def finish(self, with_output: bool) -> Side:
+    def finish(self, with_output: bool, with_work: bool) -> Side:
+        """`with_work` counts the operations and bytes of a call too."""
         side = Side(settings=self.entrant.experiment.settings(), start_method=self.start_method, ranks=[])
-        for answer in self.ask(f"{TURNS}.finish", "reading what ran", with_output=with_output):
+        for answer in self.ask(f"{TURNS}.finish", "reading what ran", with_output=with_output, with_work=with_work):
             side["ranks"].append(answer["record"])
             if answer["output"]:
                 side.setdefault("output", answer["output"])

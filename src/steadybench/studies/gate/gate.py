@@ -147,9 +147,12 @@ class Gate:
     ) -> None:
         limits, remark = self._limits, self.verdict.remarks_on(matchup.label)
         named = [definition(name) for name in self._criteria.costs]
-        timed = all(offer.method for offer in matchup.offers.values()) and (not named or any(m.method for m in named))
+        work = any(metric.name.startswith("efficiency.") for metric in named)
+        timed = all(offer.method for offer in matchup.offers.values()) and (
+            not named or work or any(m.method for m in named)
+        )
         memory = not named or any(metric.unit == "B" for metric in named)
-        match = Match(bench, entrants, remark, timed=timed, memory=memory)
+        match = Match(bench, entrants, remark, timed=timed, memory=memory, work=work)
         if limits.alternate:
             match.alternate("--alternate was given")
         seconds: list[float] = []  # of each pair, without what only the first one pays

@@ -50,11 +50,8 @@ def check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
             raise ConfigError(f"{name} needs {what_gives(name)}. Set that, or leave the score out.")
     for name in criteria.costs:
         metric = definition(name)
-        if name.startswith("efficiency."):
-            raise ConfigError(
-                f"A gate does not measure {name}, which follows from a call's time. Judge forward.latency, "
-                "generate.ttft or generate.itl."
-            )
+        if name.startswith("efficiency.") and not any(offer.method and offer.work for offer in offers):
+            raise ConfigError(f"--metric {name} needs scenario.latency and scenario.efficiency. Set both to true.")
         if metric.method and not any(offer.method == metric.method for offer in offers):
             raise ConfigError(
                 f"--metric {name} needs scenario.method={metric.method} and scenario.latency=true. Set those, or "
