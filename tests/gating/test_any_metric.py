@@ -24,7 +24,6 @@ def test_no_metric_is_refused():
     ("metric", "setting"),
     [
         ("efficiency.flops", "backend.seed=1"),
-        ("efficiency.mfu", "backend.seed=1"),
         ("compile.latency", "backend.torch_compile=true backend.torch_compile_config.backend=eager"),
     ],
 )

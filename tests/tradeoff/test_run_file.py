@@ -1,6 +1,7 @@
 """The run file: what its keys become, and that each of its rules refuses before any worker starts."""
 
 import codecs
+import re
 import shlex
 
 import pytest
@@ -56,7 +57,7 @@ def refusal(bench, monkeypatch):
         ("task_args.is_regression=perhaps", "true or false"),
         ("framework=openvino", "Valid choices: onnxruntime"),
         ("framework_args.opset=16", "framework_args.opset=16 is not valid"),
-        ("framework_args.opset=10", "framework_args.opset=10 lacks"),
+        ("framework_args.opset=10", "backend.opset is framework_args.opset"),
         ("framework_args.optimization_level=3", "0, 1, 2, 99"),
         ("quantization_approach=statik", "Did you mean static"),
         (STATIC, "static needs calibration"),
@@ -73,7 +74,7 @@ def refusal(bench, monkeypatch):
         ("per_channel=2", "true or false"),
         ("aware_training=true", "Quantization-aware training is not supported"),
         ("dataset.data_keys.third=x", "Unknown key dataset.data_keys.third"),
-        ("dataset.ref_keys=[a,b]", "error: dataset.ref_keys"),
+        ("dataset.ref_keys=[a,b]", "scenario.dataset is dataset"),
         ("dataset.eval_split=a/b", "dataset.eval_split=a/b is not valid"),
         ("metrics=[acuracy]", "Did you mean accuracy"),
         ("metrics=[squad]", "does not fit text-classification"),
@@ -94,7 +95,14 @@ def refusal(bench, monkeypatch):
 def test_a_broken_rule_is_refused_in_the_files_own_terms(refusal, file, overrides, cause):
     message = refusal(file, *shlex.split(overrides))
     assert cause in message
-    assert not any(prefix in message for prefix in ("backend.", "scenario.", "quantization.", "run.yaml, line"))
+    said, _, glossary = message.partition(" In the run file, ")
+    assert "run.yaml, line" not in said
+    assert all(key in glossary for key in re.findall(r"\b(?:backend|scenario|quantization)\.\w+", said))
+
+
+def test_the_users_own_text_stays_as_it_was_typed(refusal, file):
+    assert "metrics=['backend.seed'] is not valid" in refusal(file, "metrics=[backend.seed]")
+    assert "/no/my-scenario.dataset.csv" in refusal(file, "dataset.path=/no/my-scenario.dataset.csv")
 
 
 def test_a_mistake_in_the_file_is_placed(refusal, file):

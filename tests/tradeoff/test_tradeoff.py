@@ -113,7 +113,7 @@ def test_a_regression_on_pairs(tradeoff, tmp_path):
     ("override", "cause"),
     [
         ("model_name_or_path={qa}", "lacks trained weights for text-classification"),
-        pytest.param("input_lengths=[16,9999]", "input_lengths=9999", marks=pytest.mark.slow),
+        pytest.param("input_lengths=[16,9999]", "sequence_length is input_lengths", marks=pytest.mark.slow),
         pytest.param("dataset.data_keys.primary=body", "text, label", marks=pytest.mark.slow),
     ],
 )

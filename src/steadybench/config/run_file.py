@@ -125,7 +125,11 @@ class RunFile(Section):
     aware_training: bool = option(False, "True is refused.", _no_training)
     calibration: RunCalibration = option(RunCalibration, "See below.")
     dataset: RunData = option(RunData, "Required; see below.")
-    metrics: list[str] | None = option(None, "Required. Such as `accuracy`, `f1`, `mse`, `seqeval` or `squad`.")
+    metrics: list[str] | None = option(
+        None,
+        "Required. Such as `accuracy`, `f1`, `mse`, `seqeval` or `squad`.",
+        lambda names: names and _as_in(EvaluationConfig, "metrics")[2](names),
+    )
     max_eval_samples: int | None = option(*_as_in(EvaluationConfig, "max_eval_samples"))
     max_length: int | None = option(*_as_in(EvaluationConfig, "max_length"))
     stride: int | None = option(*_as_in(EvaluationConfig, "stride"))
@@ -180,8 +184,14 @@ class RunFile(Section):
                 "quantization_approach=static needs calibration, such as {method: minmax, num_calibration_samples: "
                 "100}. Add it, or use quantization_approach=dynamic."
             )
+        if self.is_static and not self.dataset.calibration_split:
+            raise ConfigError(
+                "quantization_approach=static needs dataset.calibration_split, the split to calibrate on. "
+                "One file is the split train, and a slice such as train[:100] works."
+            )
+        self.dataset.require_present()
+        list(self.calibration.resolve())  # a mistake in it is a mistake under either approach
         if self._has_calibration and not self.is_static:
-            list(self.calibration.resolve())  # a mistake in it is a mistake under either approach
             yield not_applicable("calibration", "dynamic quantization finds its ranges in every call")
         if self.task == IMAGES and self.changed("input_lengths"):
             yield not_applicable("input_lengths", "an image has the size that its model takes")

@@ -11,7 +11,7 @@ from steadybench.studies.points import Point, plan
 from steadybench.studies.resume import Resume
 from steadybench.studies.sweep import Runner
 from steadybench.studies.tradeoff import timing
-from steadybench.studies.tradeoff.sides import OPTIMIZED, Plan, in_run_file_terms
+from steadybench.studies.tradeoff.sides import OPTIMIZED, Plan, with_run_file_keys
 from steadybench.studies.tradeoff.summary import Findings
 from steadybench.views.tradeoff import shape_label
 
@@ -28,7 +28,7 @@ def _check_fit(steps: Plan, bench: Bench) -> None:
     try:
         bench.ask(Entrant(steps.timing[0][BASELINE], log), "steadybench.engines.onnxruntime.fit.check", lengths=lengths)
     except PointFailure as failure:
-        message = in_run_file_terms(str(failure))
+        message = with_run_file_keys(str(failure))
         if failure.status == "unsupported":
             raise Unsupported(message) from None
         raise PointFailure(f"{message} (Log: {log})", failure.status) from None

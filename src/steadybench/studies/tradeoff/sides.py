@@ -11,32 +11,39 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.offer import calibration_keys
 from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.onnx_quantization import OnnxDynamic, OnnxQuantization, OnnxStatic
-from steadybench.config.run_file import RunFile
-from steadybench.core.errors import ConfigError, Unsupported
+from steadybench.config.run_file import FrameworkArgs, RunFile
+from steadybench.core.errors import Unsupported
 
 OPTIMIZED = "optimized"
 SIDES = (BASELINE, OPTIMIZED)
 Sides = dict[str, Experiment]
 
+_SAME_NAME = {
+    "backend": ("task", "device", "seed", "processor", "model_kwargs"),
+    "scenario": ("metrics", "max_eval_samples", "max_length", "stride"),
+    "quantization": tuple(key for key in OnnxQuantization.key_names() if key != "name"),
+}
 _RUN_FILE_KEYS = {
-    r"backend\.model\b|model\.name_or_path": "model_name_or_path",
-    r"backend\.(opset|optimization_level)": r"framework_args.\1",
-    r"backend\.intra_op_num_threads": "threads",
-    r"backend\.(task|device|seed|processor|model_kwargs)\b": r"\1",
-    r"quantization=onnx_(dynamic|static)": r"quantization_approach=\1",
-    r"quantization\.(operators_to_quantize|node_exclusion|per_channel|reduce_range|calibration|dataset)": r"\1",
-    r"scenario\.(dataset|metrics|max_eval_samples|max_length|stride)": r"\1",
-    r"scenario\.is_regression": "task_args.is_regression",
-    r"scenario\.input_shapes\.sequence_length": "input_lengths",
-    r"scenario\.input_shapes\.batch_size": "batch_sizes",
+    "backend.model": "model_name_or_path",
+    "model.name_or_path": "model_name_or_path",
+    "backend.intra_op_num_threads": "threads",
+    "quantization=onnx_dynamic": "quantization_approach=dynamic",
+    "quantization=onnx_static": "quantization_approach=static",
+    "quantization.calibration": "calibration",
+    "quantization.dataset": "dataset",
+    "scenario.dataset": "dataset",
+    "scenario.is_regression": "task_args.is_regression",
+    "scenario.input_shapes.sequence_length": "input_lengths",
+    "scenario.input_shapes.batch_size": "batch_sizes",
+    **{f"backend.{key}": f"framework_args.{key}" for key in FrameworkArgs.key_names()},
+    **{f"{group}.{key}": key for group, keys in _SAME_NAME.items() for key in keys},
 }
 
 
-def in_run_file_terms(message: str) -> str:
+def with_run_file_keys(message: str) -> str:
     """The groups' rules and warnings name their own keys, and the user wrote the run file's."""
-    for pattern, key in _RUN_FILE_KEYS.items():
-        message = re.sub(rf"(?<![\w./])(?:{pattern})", key, message)
-    return message
+    named = [f"{key} is {own}" for key, own in _RUN_FILE_KEYS.items() if re.search(rf"\b{re.escape(key)}\b", message)]
+    return f"{message} In the run file, {', '.join(named)}." if named else message
 
 
 @dataclass
@@ -47,9 +54,13 @@ class Plan:
     timing: list[Sides]  # one for each of `run.shapes`
 
 
+def _same_name(run: RunFile, group: str) -> dict[str, Any]:
+    return {key: vars(run)[key] for key in _SAME_NAME[group]}
+
+
 def _optimized(run: RunFile) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keys of its backend and its quantization."""
-    quantization = {key: getattr(run, key) for key in OnnxQuantization.key_names() if key != "name"}
+    quantization = _same_name(run, "quantization")
     quantization["_target_"] = (OnnxStatic if run.is_static else OnnxDynamic)._target_
     if run.is_static:
         quantization |= {"calibration": asdict(run.calibration), "dataset": calibration_keys(run.dataset)}
@@ -57,8 +68,7 @@ def _optimized(run: RunFile) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _sides(run: RunFile, folder: Path, scenario: dict[str, Any]) -> Sides:
-    shared = {key: getattr(run, key) for key in ("task", "device", "seed", "processor", "model_kwargs")}
-    shared |= {"model": run.model_name_or_path, "intra_op_num_threads": run.threads}
+    shared = _same_name(run, "backend") | {"model": run.model_name_or_path, "intra_op_num_threads": run.threads}
     groups = {BASELINE: ({"torch_dtype": "float32"}, {}), OPTIMIZED: _optimized(run)}
     sides = {}
     for side, (backend, quantization) in groups.items():
@@ -67,25 +77,18 @@ def _sides(run: RunFile, folder: Path, scenario: dict[str, Any]) -> Sides:
             root | {"backend": shared | backend, "quantization": quantization, "scenario": scenario}
         )
         if experiment.refusal:
-            raise Unsupported(experiment.refusal)
+            raise Unsupported(with_run_file_keys(experiment.refusal))
     return sides
 
 
 def plan(run: RunFile) -> Plan:
     """Raises ConfigError."""
     folder, time = Experiment(name=run.name, output_dir=run.output_dir).folder, run.time_benchmark_args
-    scoring = {key: getattr(run, key) for key in ("metrics", "max_eval_samples", "max_length", "stride")}
+    scoring = _same_name(run, "scenario")
     # Without the calibration split, the baseline is the same point for either approach and need not be scored twice.
     scoring |= {"_target_": EvaluationConfig._target_, "dataset": asdict(run.dataset) | {"calibration_split": None}}
     if run.task_args.is_regression is not None:
         scoring["is_regression"] = run.task_args.is_regression
     timing = {**asdict(time), "duration": time.duration / time.trials, "iterations": 1, "efficiency": False}
-    try:
-        return Plan(
-            run,
-            folder,
-            _sides(run, folder, scoring),
-            [_sides(run, folder, timing | {"input_shapes": shape}) for shape in run.shapes],
-        )
-    except ConfigError as error:
-        raise ConfigError(in_run_file_terms(str(error)), error.key and in_run_file_terms(error.key)) from None
+    scored = _sides(run, folder, scoring)
+    return Plan(run, folder, scored, [_sides(run, folder, timing | {"input_shapes": shape}) for shape in run.shapes])

@@ -10,7 +10,7 @@ from steadybench.analysis.quality_difference import paired
 from steadybench.analysis.verdicts.verdict import BASELINE
 from steadybench.core import stats
 from steadybench.core.result import Notice, Result
-from steadybench.studies.tradeoff.sides import OPTIMIZED, SIDES, Plan, in_run_file_terms
+from steadybench.studies.tradeoff.sides import OPTIMIZED, SIDES, Plan, with_run_file_keys
 from steadybench.studies.tradeoff.timing import speedups
 
 SCHEMA_VERSION = 1
@@ -79,7 +79,7 @@ class Findings:
                 "step": step,
                 "side": side,
                 "status": result.status,
-                "message": in_run_file_terms(result.error["message"]),
+                "message": with_run_file_keys(result.error["message"]),
                 "log": str(result.path.with_name("worker.log")),
             }
             for step, side, result in self._each()
@@ -94,7 +94,7 @@ class Findings:
                     key = notice["code"] if notice["code"] in _ONCE else notice["message"]
                     seen.setdefault(key, (notice, set()))[1].add(side)
         return [
-            Notice(code=notice["code"], message=whose + in_run_file_terms(notice["message"]))
+            Notice(code=notice["code"], message=whose + with_run_file_keys(notice["message"]))
             for notice, sides in seen.values()
             for whose in ["" if len(sides) > 1 or notice["code"] in _ONCE else f"The {min(sides)} model: "]
         ]
