@@ -62,31 +62,33 @@ class CpuUse(TypedDict):
 class Effective(TypedDict, total=False):
     """What really ran. An engine states only what it knows, and may add keys that no reader looks at."""
 
-    backend: str
     device: str
     device_name: str | None
     threads: int | None
-    inter_op_threads: int | None
     world_size: int
     start_method: str
     task: str | None
     method: str
     input_shapes: dict[str, Any]
     new_tokens: int
-    model_class: str | None
+    use_cache: bool | None
+    cache: str | None
+    decoding: dict[str, Any]
     parameters: int | None
     random_weights: bool
     dtype: str | None
-    output_dtype: str | None
+    compute_dtype: str | None
     autocast: str | None
     tf32: bool
     attention: str | None
     quantization: str | None
     quantized_modules: int
+    quantized_share: float
     quantized_nodes: dict[str, int]
     adapter_modules: int
     offloaded_parameters: int
     compiled_graphs: int
+    kernels: list[str]
     bettertransformer: bool
     deepspeed: bool
     opset: int | None
@@ -205,11 +207,11 @@ def require_shape(data: Any, shape: Any, place: str = "") -> None:
         raise StoreError(f"it is damaged at {where} ({fault[0].lower()}{fault[1:]})") from None
 
 
-def _is_possible(name: str, metric: Metric) -> bool:
+def _is_possible(name: str, metric: Metric, trials: int) -> bool:
     if not {"unit", "value"} <= metric.keys() or len(metric.get("interval", (0, 0))) != 2:
         return False
     times = [metric["value"], *metric.get("trial_values", ())] if name in LATENCIES else []
-    return all(time is None or time > 0 for time in times)
+    return all(time is None or time > 0 for time in times) and not 0 < trials < len(metric.get("trial_values", ()))
 
 
 def within_limit(metric: Metric) -> Metric:
@@ -226,9 +228,11 @@ def within_limit(metric: Metric) -> Metric:
 
 
 def require_whole(trials: list[Trial]) -> None:
-    for trial in trials:
-        if trial["status"] == "ok" and len({len(rank["calls"]) for rank in trial["ranks"]}) != 1:
+    for ranks in (trial["ranks"] for trial in trials if trial["status"] == "ok"):
+        if len({len(rank["calls"]) for rank in ranks}) != 1:
             raise StoreError("it is damaged: a trial lacks ranks, or some of their calls")
+        if any(call["latency"] <= 0 for rank in ranks for call in rank["calls"]):
+            raise StoreError("it is damaged: a call took no time")
 
 
 @dataclass(kw_only=True)
@@ -276,7 +280,7 @@ class Result:
         if (result.error is not None or not result.ok) and "message" not in (result.error or {}):
             raise StoreError("it is damaged: its error has no message")
         for name, metric in result.metrics.items():
-            if not _is_possible(name, metric):
+            if not _is_possible(name, metric, len(result.trials)):
                 raise StoreError(f"it is damaged at metrics.{name} (no measurement gives such figures)")
         # Older files may hold shares above 100%, with a warning that quotes them.
         result.metrics = {name: within_limit(metric) for name, metric in result.metrics.items()}

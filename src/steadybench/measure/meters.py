@@ -49,7 +49,7 @@ class Absent(Meter):
 class Readings:
     """Both maps are by metric name."""
 
-    samples: dict[str, list[int]] = field(default_factory=dict)
+    samples: dict[str, list[float]] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
 
     def start(self, meters: Iterable[Meter]) -> list[Meter]:

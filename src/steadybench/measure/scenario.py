@@ -4,11 +4,11 @@ import gc
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Call, CpuUse, Rank
+from steadybench.core.result import Call, CpuUse, Effective, Environment, Rank
 from steadybench.measure.clocks import Clock
 from steadybench.measure.engine import Engine, Subject, Workload
 from steadybench.measure.loop import Loop
@@ -101,8 +101,8 @@ class Scenario(ABC):
             unavailable=self.readings.unavailable,
             timings=timings,
             resolved=self._resolved,
-            effective=effective,
-            environment=self._environment,
+            effective=cast(Effective, effective),
+            environment=cast(Environment, self._environment),
             warnings=self.session.warnings,
         )
 

@@ -129,7 +129,9 @@ def _typical(result: Result, name: str) -> _Figure:
 def _total(result: Result, name: str) -> _Figure | None:
     metric = definition(name)
     trials = [samples for trial in result.trials if metric.method and (samples := metric.samples(trial["ranks"]))]
-    return _Figure(overall(name, list(chain(*trials))), [overall(name, each) for each in trials]) if trials else None
+    if not trials or len(trials) < len(result.trials):
+        return None
+    return _Figure(overall(name, list(chain(*trials))), [overall(name, each) for each in trials])
 
 
 def _judge(found: Comparison, sides: dict[str, Result], shares: int) -> None:

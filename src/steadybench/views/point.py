@@ -1,12 +1,11 @@
 """One result as a short table. Its heading comes from `effective`, so it names what ran."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from steadybench.analysis.rows import Figure
 from steadybench.config.backend import BackendConfig
 from steadybench.core.metrics import definition
-from steadybench.core.result import Result
+from steadybench.core.result import Effective, Result
 from steadybench.views import efficiency, profile, quality, units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.notices import of_point
@@ -29,7 +28,7 @@ def model_name(result: Result) -> str:
     return str(model.get("name_or_path") or model["name"])
 
 
-def _work(effective: dict[str, Any]) -> Iterator[str]:
+def _work(effective: Effective) -> Iterator[str]:
     shapes = dict(effective["input_shapes"])
     yield ", ".join(filter(None, (effective.get("task"), effective["method"])))
     yield f"batch {shapes.pop('batch_size')}"
@@ -42,8 +41,8 @@ def _work(effective: dict[str, Any]) -> Iterator[str]:
         yield f"{effective['new_tokens']} out"
     if effective.get("use_cache") is False:
         yield "no cache"
-    elif effective.get("cache") in _UNUSUAL_CACHES:
-        yield f"{effective['cache'].replace('_', ' ')} cache"
+    elif (cache := effective.get("cache") or "") in _UNUSUAL_CACHES:
+        yield f"{cache.replace('_', ' ')} cache"
     for key, value in effective.get("decoding", {}).items():
         if key != "cache_implementation":
             yield _DECODING.get(key, key if isinstance(value, list | dict) else f"{key}={{}}").format(value)
@@ -52,7 +51,7 @@ def _work(effective: dict[str, Any]) -> Iterator[str]:
 def _engine(result: Result) -> Iterator[str]:
     """The default one goes without saying."""
     name, effective = result.config["backend"]["name"], result.effective
-    details = ", ".join(f"{label} {effective[key]}" for key, label in _ENGINE_DETAILS.items() if key in effective)
+    details = ", ".join(f"{label} {effective.get(key)}" for key, label in _ENGINE_DETAILS.items() if key in effective)
     if name != BackendConfig.default_choice:
         yield f"{name} ({details})" if details else name
 
@@ -63,11 +62,11 @@ def _device(result: Result) -> str:
         return processor
     detail = effective.get("device_name")
     if effective["device"] == "cpu":
-        detail = processor + (f", {units.counted(effective['threads'], 'thread')}" if effective.get("threads") else "")
+        detail = processor + (f", {units.counted(threads, 'thread')}" if (threads := effective.get("threads")) else "")
     return f"{effective['device']} ({detail})" if detail else str(effective["device"])
 
 
-def _quantization(effective: dict[str, Any]) -> Iterator[str]:
+def _quantization(effective: Effective) -> Iterator[str]:
     name = effective.get("quantization", "quantized")
     if nodes := effective.get("quantized_nodes"):
         yield f"{name} in {', '.join(f'{count} {kind}' for kind, count in nodes.items())}"

@@ -74,7 +74,7 @@ def _best_batch(points: Points) -> Iterator[Card]:
             continue
         best, second, *_ = sorted(family, key=lambda entry: -entry.figures[rate].value)
         card = _card("Highest throughput, at any batch size", rate, best, points.label(best))
-        card.is_clear = not within_noise(*(e.figures[LATENCY].shared_by(e.work.batch or 1) for e in (best, second)))
+        card.is_clear = not within_noise(*(e.figures[LATENCY].shared_by(e.work.batch) for e in (best, second)))
         next_best = f"{points.label(second)} ({figure_text(rate, second.figures[rate])})"
         card.lead = f"The next best is {next_best}." if card.is_clear else f"Cannot be told from {next_best}."
         goals: list[Goal] = [SPEED, *([memory_goal(name)] if (name := memory_metric(family)) else [])]

@@ -40,7 +40,7 @@ class Work(NamedTuple):
 
     model: str
     inputs: str  # and the kind of machine
-    batch: int | None
+    batch: int
 
     @classmethod
     def of(cls, result: Result, machine: str) -> Self:
@@ -53,7 +53,7 @@ class Work(NamedTuple):
         asked = {k: v for k, v in settings.items() if _INPUTS.fullmatch(k) and not k.startswith(_AS_RAN)}
         ran = [effective.get(key) for key in ("task", "method", "new_tokens")]
         model = {key: value for key, value in settings.items() if _MODEL.fullmatch(key)}
-        return cls(text(model), text([asked, shapes, ran, machine]), batch and int(batch))
+        return cls(text(model), text([asked, shapes, ran, machine]), max(1, int(batch or 1)))
 
 
 @dataclass(slots=True)
