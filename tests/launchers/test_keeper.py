@@ -1,11 +1,14 @@
-"""The keeper and its worker, on systems that stand in for others. None of these workers loads a model."""
+"""The keeper and its worker, also on systems that stand in for others. None of these workers loads a model."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
+from support.commands import QUICK
 
+from steadybench.compose.composer import Composer
 from steadybench.core.errors import PointFailure
 from steadybench.launchers import interpreter
 from steadybench.launchers.base import Launchers
@@ -76,3 +79,32 @@ def test_on_macos_a_fork_server_is_refused(experiment, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(PointFailure, match="only on Linux"):
         interpreter.Interpreter.of(point)
+
+
+def test_a_failures_own_lines_arrive_as_they_are(spawn, tmp_path):
+    message = 'Traceback (most recent call last):\n  File "net.py", line 3\n    out  of memory\nValueError: x'
+    with pytest.raises(PointFailure) as caught, spawn() as worker:
+        worker.ask(f"{JOBS}.fail", message=message)
+    assert (str(caught.value), caught.value.status) == (message, "error")
+    assert "worker.py" not in (tmp_path / "worker.log").read_text()
+
+
+def test_a_callables_worker_imports_no_library_and_logs_none_of_our_frames(tmp_path):
+    (tmp_path / "own.py").write_text("def fine():\n    return int\n\ndef faulty():\n    return lambda: 1 / 0\n")
+
+    def start(name):
+        own = ["backend=python", "model=custom", f"model.factory={tmp_path / 'own.py'}:{name}"]
+        return Launchers(many=False).start(Composer().experiment([*own, *QUICK]), tmp_path / f"{name}.log")
+
+    with start("fine") as worker:
+        worker.ask("steadybench.launchers.worker.trial")
+        assert set(worker.ask(f"{JOBS}.foreign_modules")[0]) <= {
+            "steadybench",
+            "pynvml",
+            "own",
+            "support",
+            "sitecustomize",
+        }
+    with pytest.raises(PointFailure, match="ZeroDivisionError"), start("faulty") as worker:
+        worker.ask("steadybench.launchers.worker.trial")
+    assert re.findall(r'File ".*/(.*)"', (tmp_path / "faulty.log").read_text()) == ["own.py"]

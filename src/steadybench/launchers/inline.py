@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
@@ -65,7 +64,6 @@ class InlineWorker(Worker):
             try:
                 return [json.loads(json.dumps(locate(job)(self.session, **arguments)))]
             except Exception as error:
-                traceback.print_exc()
                 raise worker.failure_from(error, self.session) from error
 
     def close(self, gently: bool) -> None:

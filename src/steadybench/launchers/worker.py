@@ -8,6 +8,7 @@ import faulthandler
 import logging
 import os
 import re
+import sys
 import threading
 import traceback
 from typing import Any
@@ -48,10 +49,13 @@ def aside(session: Session, name: str, arguments: dict[str, Any]) -> dict[str, A
 
 
 def failure_from(error: BaseException, session: Session | None = None) -> PointFailure:
-    """An exception as the status and message of a point."""
+    """An exception as the status and message of a point. What the message cannot hold goes to the log."""
     if isinstance(error, PointFailure):
+        if error.__cause__:
+            traceback.print_exception(error.__cause__)
         return error
     theirs = session and isinstance(session.experiment.model, CustomConfig) and their_traceback(error)
+    print(theirs or "".join(traceback.format_exception(error)).rstrip(), file=sys.stderr)
     if not theirs and isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
         error = missing_package("The worker's environment", error.name)
     if isinstance(error, ConfigError):
@@ -133,7 +137,6 @@ class _Service:
                 self._report(None)
             self._send({"answer": answer})
         except (Exception, SystemExit) as error:
-            traceback.print_exc()
             failure = failure_from(error, self.session)
             self._fail(self._limit.explain(failure) if self._limit else failure)
 
