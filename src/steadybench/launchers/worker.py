@@ -3,7 +3,6 @@
 A job is a function that takes the session and returns JSON data. The parent names it by its dotted path.
 """
 
-import errno
 import faulthandler
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import Any
 
 from steadybench.config.custom import CustomConfig
 from steadybench.config.experiment import Experiment
+from steadybench.config.launcher import ProcessConfig
 from steadybench.core import cache  # noqa: F401  (it notes the first working folder)
 from steadybench.core.errors import ConfigError, PointFailure, missing_package
 from steadybench.core.result import Rank
@@ -62,7 +62,7 @@ def failure_from(error: BaseException, session: Session | None = None) -> PointF
         return PointFailure(str(error), "unsupported")
     text = " ".join(str(error).split())[:600].rstrip(".")
     cause = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM or _OUT_OF_MEMORY.search(text):
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return PointFailure(
             f"Out of memory ({cause}). Use a smaller batch, length or dtype, or quantize.", "out_of_memory"
         )
@@ -122,9 +122,11 @@ class _Service:
         experiment = Experiment.from_dict(self._opening["experiment"])
         if folder := self._opening["folder"]:
             os.chdir(folder)
-        size = getattr(experiment.launcher, "memory_limit", None)
-        if size and self._opening["measured"]:
-            self._limit = MemoryLimit(size, self._fail)
+        config = experiment.launcher
+        assert isinstance(config, ProcessConfig)
+        self._isolated = config.device_isolation
+        if config.memory_limit and self._opening["measured"]:
+            self._limit = MemoryLimit(config.memory_limit, self._fail)
         return Session(experiment, self._report, self._fail, self._delegate)
 
     def answer(self, request: dict[str, Any]) -> None:
@@ -133,7 +135,7 @@ class _Service:
             answer = session.locate(request["job"])(session, **request["arguments"])
             if self._limit:
                 self._limit.check()
-            if getattr(session.experiment.launcher, "device_isolation", False):
+            if self._isolated:
                 self._report(None)
             self._send({"answer": answer})
         except (Exception, SystemExit) as error:
