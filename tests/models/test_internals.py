@@ -1,6 +1,7 @@
 """Each private part of transformers that hf/models/internals.py touches still does what we rely on."""
 
 import inspect
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -54,3 +55,35 @@ def test_quantizers(outline):
     internals.rehearse_quantizer(outline, {"": "cpu"})  # which hides its errors, so its effect is checked
     assert internals.loaded_method(outline) == "bitsandbytes"
     assert type(outline.model.layers[0].mlp.up_proj).__name__ == "Linear8bitLt"
+
+
+def test_model_classes():
+    config = transformers.LlamaConfig()
+    assert internals.model_class("AutoModelForCausalLM", config) is transformers.LlamaForCausalLM
+    assert internals.model_class_names("AutoModelForCausalLM", config) == ("LlamaForCausalLM",)
+    assert internals.model_class("AutoModelForCTC", config) is None
+    assert internals.model_class_names("AutoModelForCTC", config) == ()
+
+
+def test_what_is_kept_in_float32():
+    with torch.device("meta"):
+        model = transformers.T5Model(transformers.T5Config(num_layers=1))
+    assert internals.kept_in_float32(model, torch.float16) == ["wo"]
+    assert internals.kept_in_float32(model, torch.bfloat16) == []
+
+
+def test_experts_can_be_batched():
+    with torch.device("meta"):
+        model = transformers.MixtralModel(transformers.MixtralConfig(**models.SIZES, num_key_value_heads=4))
+    internals.batch_experts(model)
+    assert model.layers[0].mlp.experts.config._experts_implementation == "batched_mm"
+
+
+def test_the_prompt_goes_through_prefill(monkeypatch):
+    model, passes = transformers.LlamaForCausalLM(transformers.LlamaConfig(**models.SIZES)), []
+    monkeypatch.setattr(
+        torch.compiler, "set_stance", lambda stance: lambda own: passes.append(stance) or Mock(wraps=own)
+    )
+    internals.leave_prefill_uncompiled(model)
+    model.generate(torch.zeros(1, 2, dtype=torch.long), max_new_tokens=2)
+    assert passes == ["force_eager"] and model._prefill.call_count == 1

@@ -9,7 +9,7 @@ from support import models
 from support.commands import QUICK
 from support.started import FORWARD, effective, said
 
-from steadybench.engines.pytorch.attention import Attention
+from steadybench.engines.pytorch.loading import Attention
 from steadybench.engines.pytorch.tf32 import Tf32
 
 

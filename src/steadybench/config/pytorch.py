@@ -9,6 +9,7 @@ from steadybench.config.parallel import ParallelOptions
 from steadybench.config.placement import device_for, device_map
 from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import resolve_map
+from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import not_applicable, option
 from steadybench.config.values import at_least, coerce, dtype, one_of
 from steadybench.core.errors import ConfigError, Unsupported, suggest
@@ -184,7 +185,8 @@ class PyTorchConfig(ParallelOptions):
         yield from resolve_map(experiment, self.quantization_config, self.quantization_scheme)
         if isinstance(experiment.quantization, BnbConfig):
             experiment.quantization.adopt_dtype(self.torch_dtype)
-        in_call = getattr(experiment.scenario, "generate_kwargs", {}).get("cache_implementation")
+        scenario = experiment.scenario
+        in_call = isinstance(scenario, InferenceConfig) and scenario.generate_kwargs.get("cache_implementation")
         if in_call and self.cache_implementation not in (None, in_call):
             raise Unsupported(
                 f"backend.cache_implementation={self.cache_implementation} and "
@@ -208,7 +210,8 @@ class PyTorchConfig(ParallelOptions):
             (self.peft_type, "backend.peft_type", plain),
             (self.quantization_config, "backend.quantization_config", plain),
             (experiment.quantization.name != "none", f"quantization={experiment.quantization.name}", plain),
-            *((getattr(self, name, None), f"backend.{name}", plain) for name in ("tp_plan", "deepspeed_inference")),
+            (self.tp_plan, "backend.tp_plan", plain),
+            (self.deepspeed_inference, "backend.deepspeed_inference", plain),
         ):
             if is_set:
                 raise Unsupported(f"backend.to_bettertransformer cannot go with {key}: {why}. Remove one of them.")

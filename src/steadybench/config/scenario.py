@@ -115,7 +115,7 @@ class InferenceConfig(ScenarioConfig):
     def resolve(self) -> Iterator[Notice]:
         if not (self.latency or self.memory):
             raise Unsupported("scenario.latency and scenario.memory are both false. Set at least one to true.")
-        for key in self.generate_kwargs.keys() & _ENDS_EARLY:
+        for key in (key for key in _ENDS_EARLY if self.generate_kwargs.get(key) is not None):
             raise Unsupported(
                 f"scenario.generate_kwargs.{key} is refused, because every call must generate the same number of "
                 "tokens. Use scenario.new_tokens instead."

@@ -110,7 +110,7 @@ class Adapters(Step):
 
     def effective(self, model: Any) -> dict[str, Any]:
         found: dict[str, Any] = {"adapter_modules": len(census.adapter_modules(model))}
-        if active := self._adapter and getattr(model, "active_peft_config", None):
+        if active := self._adapter:
             found["peft_type"] = active.peft_type.value
             found["adapter_parameters"] = census.parameter_count(model) - self._parameters_before
             if active.is_prompt_learning:

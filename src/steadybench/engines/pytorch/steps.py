@@ -1,7 +1,6 @@
 """The PyTorch options of a transformers model, in the order in which they are applied."""
 
 from steadybench.engines.pytorch.adapters import Adapters
-from steadybench.engines.pytorch.attention import Attention
 from steadybench.engines.pytorch.autocast import Autocast
 from steadybench.engines.pytorch.bettertransformer import BetterTransformer
 from steadybench.engines.pytorch.bnb import Bnb
@@ -9,11 +8,10 @@ from steadybench.engines.pytorch.cache import Cache
 from steadybench.engines.pytorch.compile import Compile
 from steadybench.engines.pytorch.decoding import Decoding
 from steadybench.engines.pytorch.deepspeed import DeepSpeed
-from steadybench.engines.pytorch.device_map import DeviceMap
 from steadybench.engines.pytorch.dtype import Dtype
 from steadybench.engines.pytorch.eval_mode import EvalMode
 from steadybench.engines.pytorch.hub_kernels import HubKernels
-from steadybench.engines.pytorch.low_memory import LowMemory
+from steadybench.engines.pytorch.loading import Attention, DeviceMap, LowMemory
 from steadybench.engines.pytorch.parallel import TensorParallel
 from steadybench.engines.pytorch.quant_method import QuantMethod
 from steadybench.engines.pytorch.step import Step

@@ -1,6 +1,7 @@
 """Models that are built from their shape. nanotron's names are translated, since transformers would drop them."""
 
 import copy
+import math
 from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -8,16 +9,16 @@ from typing import Any, ClassVar
 
 import torch
 import transformers
+from torch import nn
 from transformers.activations import ACT2FN
 
 from steadybench.config.architecture import OWN_ATTENTION, ArchitectureConfig
 from steadybench.config.llama import LlamaConfig
 from steadybench.config.starcoder2 import Starcoder2Config
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.hf.models import spreads
 from steadybench.hf.models.hub import HUB_KEYS, folder_digest, read_json
 from steadybench.hf.models.overrides import override
-from steadybench.hf.models.random_weights import random_state
+from steadybench.hf.models.random_weights import Spread, random_state
 from steadybench.hf.models.saved import SavedTensors
 from steadybench.hf.models.source import CODE_KEYS, Source
 from steadybench.measure.session import Session
@@ -31,6 +32,35 @@ _UNSEEN = (
     *("num_attention_heads", "hidden_act", "rms_norm_eps", "norm_epsilon", "rope_parameters", "sliding_window"),
     *("layer_types", OWN_ATTENTION),
 )
+_INTO_THE_RESIDUAL = ("o_proj.weight", "down_proj.weight", "c_proj.weight")
+
+
+def _normal(config: Any, std: float) -> Spread:
+    """One of nanotron's two random initialisations."""
+
+    def spread(name: str, module: nn.Module, shape: torch.Size) -> float:
+        return std / math.sqrt(2 * config.num_hidden_layers) if name.endswith(_INTO_THE_RESIDUAL) else std
+
+    return spread
+
+
+def _spectral_mup(config: Any) -> Spread:
+    """nanotron keeps q, k and v in one matrix, and gate and up in another, so each has the fan-out of the whole."""
+    head_size = config.hidden_size // config.num_attention_heads
+    joined = {
+        **dict.fromkeys(
+            ("q_proj", "k_proj", "v_proj"), config.hidden_size + 2 * config.num_key_value_heads * head_size
+        ),
+        **dict.fromkeys(("gate_proj", "up_proj"), 2 * config.intermediate_size),
+    }
+
+    def spread(name: str, module: nn.Module, shape: torch.Size) -> float:
+        if isinstance(module, nn.Embedding):
+            return 1.0
+        fan_out, fan_in = joined.get(name.split(".")[-2], shape[0]), shape[1]
+        return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
+
+    return spread
 
 
 class Architecture(Source):
@@ -100,7 +130,7 @@ class Architecture(Source):
             state = dict(self._saved.slices)
         else:
             std = init.std or self._spec.initializer_range
-            spread = spreads.spectral_mup(config) if init.use_mup else spreads.normal(config, std)
+            spread = _spectral_mup(config) if init.use_mup else _normal(config, std)
             state = random_state(self._session, model_class, config, self._dtype(kwargs), spread)
         model, _ = self._load(model_class, state_dict=state, **kwargs)
         if self._saved and config.tie_word_embeddings and model.can_generate() and not model.all_tied_weights_keys:

@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from steadybench.config.architecture import OWN_ATTENTION
+from steadybench.hf.models import internals
 
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed the argument
 
@@ -51,7 +52,7 @@ def _attend(
     rest = {name: item for name, item in kwargs.items() if name not in (*_CACHE_NAMES, "global_mask")}
     if self.window:
         rest["sliding_window"] = self.window
-    kernel = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+    kernel = ALL_ATTENTION_FUNCTIONS.get_interface(internals.attention(self.config), eager_attention_forward)
     dropout = self.attention_dropout if self.training else 0.0
     mixed, weights = kernel(self, query, key, value, attention_mask, dropout=dropout, scaling=self.scaling, **rest)
     output = self.o_proj(mixed.reshape(rows, length, -1))

@@ -4,9 +4,43 @@ from contextlib import suppress
 from typing import Any, cast
 
 import torch
+import transformers
 from transformers import GenerationConfig
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
+
+
+def model_class(auto_name: str, config: Any) -> Any:
+    """What an auto class would pick for a config, imported now: a class, a tuple of them, or None."""
+    return getattr(transformers, auto_name)._model_mapping.get(type(config), None)
+
+
+def model_class_names(auto_name: str, config: Any) -> tuple[str, ...]:
+    """The same by name, with no import."""
+    mapping = getattr(transformers, auto_name)._model_mapping
+    if registered := mapping._extra_content.get(type(config)):
+        return (registered.__name__,)
+    if type(config).__name__ not in mapping._reverse_config_mapping:  # remote code, whatever type it calls itself
+        return ()
+    names = mapping._model_mapping.get(config.model_type, ())
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
+    """The patterns of what the model itself never lets into this dtype."""
+    always = model._keep_in_fp32_modules_strict or ()
+    return [*always, *((model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ())]
+
+
+def batch_experts(model: Any) -> None:
+    """Chooses the one implementation of experts whose shapes do not follow the routing."""
+    for part in model.modules():
+        if isinstance(vars(part).get("config"), transformers.PreTrainedConfig):
+            part.config._experts_implementation_internal = "batched_mm"
+
+
+def leave_prefill_uncompiled(model: Any) -> None:
+    model._prefill = torch.compiler.set_stance("force_eager")(model._prefill)
 
 
 def attention(config: Any) -> str | None:
@@ -54,7 +88,7 @@ def stored_method(config: Any) -> str | None:
 
 def loaded_method(model: Any) -> str | None:
     method = vars(model).get("quantization_method")
-    return getattr(method, "value", method)  # most are members of an enum
+    return method and str(getattr(method, "value", method))  # most are members of an enum
 
 
 def check_quantizer(config: Any, stored: bool, device_map: Any) -> None:

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-import transformers
 
 from steadybench.config.architecture import OWN_ATTENTION
 from steadybench.config.schema import locate
 from steadybench.core.errors import Unsupported
+from steadybench.hf.models import internals
 from steadybench.hf.models.hub import HUB_KEYS, Repository
 from steadybench.measure.session import Session
 
@@ -61,7 +61,7 @@ class Source(ABC):
 
     def model_class(self, auto_name: str) -> Any:
         """The class that transformers' `auto_name` would pick, imported now; None if it has none for this model."""
-        found = getattr(transformers, auto_name)._model_mapping.get(type(self.config), None)
+        found = internals.model_class(auto_name, self.config)
         if isinstance(found, tuple):
             found = next((cls for cls in found if cls.__name__ in (self.config.architectures or ())), found[0])
         if found and getattr(self.config, OWN_ATTENTION, None):

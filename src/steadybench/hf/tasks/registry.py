@@ -1,9 +1,8 @@
 """Which task a model is for, told from its config alone."""
 
-import transformers
-
 from steadybench.config.tasks import TASKS, Task
 from steadybench.core.errors import Unsupported
+from steadybench.hf.models import internals
 from steadybench.hf.models.source import Source
 
 __all__ = ["Task", "choose_task"]
@@ -40,13 +39,7 @@ def _class_names(source: Source, task: Task) -> tuple[str, ...]:
         return ()
     if remote := source.remote_class(task.auto_class):
         return (remote.rpartition(".")[2],)
-    mapping = getattr(transformers, task.auto_class)._model_mapping
-    if registered := mapping._extra_content.get(type(config)):
-        return (registered.__name__,)
-    if type(config).__name__ not in mapping._reverse_config_mapping:  # remote code, whatever type it calls itself
-        return ()
-    names = mapping._model_mapping.get(config.model_type, ())
-    return (names,) if isinstance(names, str) else tuple(names)
+    return internals.model_class_names(task.auto_class, config)
 
 
 def _by_model_type(source: Source, candidates: list[Task]) -> list[Task]:

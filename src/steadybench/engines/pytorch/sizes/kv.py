@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from steadybench.engines.pytorch.sizes.unknown import Unknown, because
+from steadybench.hf.models import internals
 from steadybench.measure.engine import Arrays
 
 _OUTPUT_FIELDS = ("cache", "past_key_values", "cache_params", "state", "mems")
@@ -81,9 +82,7 @@ def traced(model: Any, dtype: torch.dtype, arrays: Arrays) -> list[Layer]:
     }
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long, device="meta")
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "_experts_implementation"):
-            module.config._experts_implementation_internal = "batched_mm"  # the others' shapes follow the routing
+    internals.batch_experts(model)
     try:
         with torch.no_grad(), _NoValues():
             output = model.to(dtype).eval()(**inputs, use_cache=True)

@@ -14,6 +14,7 @@ from steadybench.config.quantization import BnbConfig
 from steadybench.engines.pytorch.bnb import Bnb
 from steadybench.engines.pytorch.engine import PyTorchEngine
 from steadybench.engines.pytorch.outline import matching
+from steadybench.hf.models import internals
 
 _BLOCK, _BLOCK_OF_SCALES = 64, 256  # bitsandbytes' numbers for each scale
 _SPLIT = re.compile("colwise|rowwise")
@@ -51,12 +52,6 @@ def _quantized(model: Any, engine: PyTorchEngine, spec: BnbConfig) -> dict[str, 
     return sizes
 
 
-def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
-    """The patterns of what the model itself never lets into this dtype."""
-    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    return [*always, *((model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ())]
-
-
 def _is_split(name: str, plan: dict[str, Any]) -> bool:
     general = re.sub(r"\.\d+\.", ".*.", name)
     return any(_SPLIT.search(str(plan.get(key))) for key in (general, general.rpartition(".")[0]))
@@ -66,7 +61,7 @@ def weight_bytes(model: Any, engine: PyTorchEngine, dtype: torch.dtype, shards: 
     """Of one rank, when tensor parallelism splits the model into `shards`. Tied weights count once."""
     spec = engine.session.experiment.quantization
     replaced = _quantized(model, engine, spec) if isinstance(spec, BnbConfig) else {}
-    wide = _kept_in_float32(model, dtype)
+    wide = internals.kept_in_float32(model, dtype)
     plan = model.tp_plan if shards > 1 else {}
     shared: dict[int, int] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):

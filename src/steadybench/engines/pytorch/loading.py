@@ -1,15 +1,19 @@
-"""Placing the weights on several devices, through accelerate."""
+"""The options that go straight to transformers' loader."""
 
 import importlib
+import re
 import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from steadybench.config.placement import STRATEGIES
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch.outline import outline
 from steadybench.engines.pytorch.step import Step
+from steadybench.hf.models import internals
 
 
 def _name(place: Any) -> str:
@@ -17,6 +21,8 @@ def _name(place: Any) -> str:
 
 
 class DeviceMap(Step):
+    """Places the weights on several devices, through accelerate."""
+
     key = "backend.device_map"
 
     def prepare(self, loader: dict[str, Any]) -> None:
@@ -75,3 +81,63 @@ class DeviceMap(Step):
             )
         places = getattr(base, "hf_device_map", None) or {"": self.engine.devices()[0]}
         return {"device_map": {path: _name(place) for path, place in places.items()}, "offloaded_parameters": away}
+
+
+class LowMemory(Step):
+    """transformers 5 takes this option and drops it."""
+
+    key = "backend.low_cpu_mem_usage"
+    _built_empty: bool | None = None
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        if self.config.low_cpu_mem_usage is not None:
+            loader["low_cpu_mem_usage"] = self.config.low_cpu_mem_usage
+
+    def loading(self) -> AbstractContextManager[Any]:
+        if self.config.low_cpu_mem_usage is None:
+            return nullcontext()
+        return register_module_parameter_registration_hook(self._see)
+
+    def _see(self, module: Any, name: str, parameter: Any) -> None:
+        if not self._built_empty and parameter is not None:
+            self._built_empty = parameter.is_meta
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        if self.config.low_cpu_mem_usage is None:
+            return {}
+        how = "built empty and filled tensor by tensor" if self._built_empty else "built in full and then filled"
+        self.session.warn(
+            "option_ignored",
+            f"transformers ignores backend.low_cpu_mem_usage: the model was {how}, as it is with either value. "
+            "Remove the key.",
+        )
+        return {"low_cpu_mem_usage": self._built_empty}
+
+
+class Attention(Step):
+    key = "backend.attn_implementation"
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        asked = self.config.attn_implementation
+        if asked is None:
+            return
+        if re.fullmatch(r"flash_attention_\d", asked) and self.engine.device.type != "cuda":
+            raise Unsupported(
+                f"backend.attn_implementation={asked} needs a CUDA GPU and the flash-attn package, and the device is "
+                f"{self.engine.device}. Use sdpa or eager."
+            )
+        outline(self.engine, asked)  # a model refuses what it cannot run as it is built
+        loader["attn_implementation"] = asked
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        asked, used = self.config.attn_implementation, internals.attention(self.engine.base.config)
+        if not any(re.search("att(n|ention)", f"{path} {type(part)}", re.I) for path, part in model.named_modules()):
+            used = None
+            if asked:
+                self.session.note(self.key, "this model has no attention layer")
+        elif asked not in (None, used):
+            self.session.warn(
+                "attention_differs",
+                f"{asked} attention was asked for, but transformers used {used}. Read these as the figures of {used}.",
+            )
+        return {"attention": used}
