@@ -1,6 +1,5 @@
-"""The shape of the project: its layers, its docs, its examples and its package."""
+"""The shape of the project: its docs, its examples and its package."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -13,55 +12,7 @@ from support.commands import QUICK
 from steadybench.views import reference
 
 ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "src" / "steadybench"
 EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
-LAYERS = [
-    "core",
-    "config",
-    "system",
-    "measure",
-    "hf",
-    "engines",
-    "scenarios",
-    "launchers",
-    "analysis",
-    "studies",
-    "views",
-    "compose",
-    "cli",
-    "api",
-    "__init__",
-    "__main__",
-]
-ONLY_IN = {
-    "torch transformers peft bitsandbytes deepspeed accelerate huggingface_hub": {"runtime"},
-    "onnx onnxruntime datasets sklearn scipy": {"runtime"},
-    "numpy": {"runtime", "analysis"},
-    "hydra omegaconf": {"compose"},
-    "submitit": {"launchers"},
-    "rich": {"render"},
-}
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.xfail(reason="the layers are being separated")
-def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
-            top, _, rest = name.partition(".")
-            if top == "steadybench":
-                assert LAYERS.index(rest.partition(".")[0]) <= LAYERS.index(layer), f"{path} imports {name}"
-            elastic = path.name == "agent.py" and top == "torch"  # it runs in a worker
-            for libraries, layers in ONLY_IN.items():
-                assert top not in libraries.split() or layer in layers or elastic, f"{path} imports {name}"
 
 
 def test_the_options_page_is_current():

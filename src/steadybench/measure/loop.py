@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from steadybench.core import stats
 from steadybench.core.result import Call
 from steadybench.measure.session import Progress, Ranks
+from steadybench.system.cpu import CpuWatch
 
 WARMUP_SECONDS = 10.0  # an automatic warm-up gives up after this long,
 WARMUP_CALLS = 6  # but not before this many calls
 PROGRESS_SECONDS = 0.5
+_SHORTEST_WATCH = 1.0  # seconds; a moment's crowd is not worth a word
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Loop:
     ranks: Ranks = field(default_factory=Ranks)
     now: Callable[[], float] = time.monotonic
     _reported_at: float = 0.0
+    _watch: CpuWatch = field(default_factory=CpuWatch)
 
     def call(self) -> Call:
         self.ranks.start_together()
@@ -27,8 +30,17 @@ class Loop:
 
     def _report(self, event: Progress) -> None:
         if not event.done or self.now() - self._reported_at >= PROGRESS_SECONDS:
-            self.report(event)
+            self.report(event._replace(crowded_by=self._crowded_by()))
             self._reported_at = self.now()
+
+    def _crowded_by(self) -> float:
+        """Told while the calls go on, since threads that spin for busy cores can make a run many times longer."""
+        use = self._watch.use()
+        if use["busy"] is None or use["wall"] < _SHORTEST_WATCH or self.ranks.world_size > 1:
+            return 0
+        taken = (use["busy"] + (use["stolen"] or 0)) / use["wall"]
+        others = taken - use["own"] / use["wall"]
+        return others if others >= 0.5 and taken >= 0.9 * use["cores"] else 0
 
     def warm_up(self, runs: int | str, first_call: float) -> tuple[list[float], bool | None]:
         """The warm-up's times, and whether they became steady. That is None when their number was given."""
@@ -50,7 +62,7 @@ class Loop:
     def measure(self, iterations: int, duration: float) -> list[Call]:
         """Call until both minimums are met."""
         calls: list[Call] = []
-        spent = 0.0
+        spent, self._watch = 0.0, CpuWatch()
         while not self.ranks.all_agree(len(calls) >= iterations and spent >= duration):
             share = min(len(calls) / iterations, spent / duration if duration else 1)
             self._report(Progress("measuring", share, 1, f"{len(calls)} calls"))

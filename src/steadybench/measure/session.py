@@ -24,7 +24,6 @@ class Stage(StrEnum):
     DOWNLOADING = auto()
     LOADING = auto()
     FIRST_CALL = auto()  # from here on, nothing may poll
-    CROWDED = auto()  # no step: other work has the cores, and `detail` says so
 
 
 class Progress(NamedTuple):
@@ -33,6 +32,7 @@ class Progress(NamedTuple):
     total: float | None = None
     detail: str = ""
     stage: Stage = Stage.WORKING
+    crowded_by: float = 0  # the cores that other work takes, when it leaves too few
 
 
 @contextmanager

@@ -55,7 +55,8 @@ class CpuWatch:
         self._start = self._read()
 
     def _read(self) -> tuple[float | None, ...]:
-        return time.monotonic(), time.process_time(), *_busy_and_stolen(self._cores), cgroup.throttled_seconds()
+        own = time.process_time() + sum(os.times()[2:4])  # a timed function may run commands
+        return time.monotonic(), own, *_busy_and_stolen(self._cores), cgroup.throttled_seconds()
 
     def use(self) -> CpuUse:
         wall, own, busy, stolen, throttled = (

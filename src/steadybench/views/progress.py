@@ -27,7 +27,8 @@ class PlainProgress(Observer):
         self._points = self._trials = 1
         self._ended = self._begun = 0
         self._first_work: float | None = None
-        self._phase = ""
+        self._phases: set[str] = set()  # those told in this trial; a second worker goes through some again
+        self._told_of_crowd = False
 
     def __enter__(self) -> Self:
         return self
@@ -45,6 +46,7 @@ class PlainProgress(Observer):
 
     def trial(self, point: Point, number: int) -> None:
         self._begun += 1
+        self._phases.clear()
         self._point, self._number = point, number
         if point.experiment.scenario.trials > 1:
             self._announce(f"{point.label} trial {number} of {point.experiment.scenario.trials}".strip())
@@ -56,9 +58,15 @@ class PlainProgress(Observer):
         if self._first_work is None and event.stage == Stage.LOADING:  # imports and downloads do not recur
             self._first_work = time.monotonic()
         slow = event.stage in (Stage.DOWNLOADING, Stage.WAITING)
-        if event.phase != self._phase and (slow or (self._points == 1 and self._trials <= 1)):
+        if event.phase not in self._phases and (slow or (self._points == 1 and self._trials <= 1)):
             self._announce(f"{event.phase} ...")
-        self._phase = event.phase
+        self._phases.add(event.phase)
+        if event.crowded_by and not self._told_of_crowd:
+            self._told_of_crowd = True
+            self.tell(
+                f"Other work is taking {event.crowded_by:.1f} cores, so this may run several times longer. Stop it, "
+                "or add launcher.env.OMP_WAIT_POLICY=PASSIVE so that waiting threads do not spin."
+            )
 
     def _time_left(self, done: int) -> str:
         if not done or self._first_work is None or done >= self._trials:
