@@ -5,16 +5,31 @@ import platform
 import re
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from steadybench.core.result import CpuUse
 from steadybench.system import cgroup
+
+CORES = Path("/sys/devices/system/cpu")
+_ASSUMED_CACHE = 64 * 2**20  # where the system does not say
 
 
 def allowed_cores() -> list[int]:
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def cache_bytes() -> int:
+    """The second and later levels of cache that the allowed cores can fill. One that cores share counts once."""
+    sizes = {}
+    for core in allowed_cores():
+        for folder in (CORES / f"cpu{core}" / "cache").glob("index*"):
+            level, sharers, size = (cgroup.read(folder / name).strip() for name in ("level", "shared_cpu_list", "size"))
+            if level != "1" and size.removesuffix("K").isdigit():
+                sizes[level, sharers] = int(size.removesuffix("K")) * 1024
+    return sum(sizes.values()) or _ASSUMED_CACHE
 
 
 def describe() -> dict[str, Any]:

@@ -19,8 +19,7 @@ from steadybench.engines.pytorch.clocks import clock_for
 from steadybench.engines.pytorch.sizes.unknown import Unknown
 from steadybench.measure.clocks import Clock
 from steadybench.measure.session import Progress, Session
-from steadybench.system import caches, cgroup, environment
-from steadybench.system.cpu import CpuWatch
+from steadybench.system import cgroup, cpu, environment
 
 Kernel = tuple[float, Callable[[], Any]]  # its operations or bytes, and the call
 
@@ -39,7 +38,7 @@ _INTERPRETER_BYTES = 2**29
 def cache_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).L2_cache_size)
-    return caches.reachable_bytes()
+    return cpu.cache_bytes()
 
 
 def buffer_bytes(device: torch.device) -> int:
@@ -92,7 +91,7 @@ def measure(session: Session, device: str, dtype: str, threads: int) -> dict[str
     operands = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
     kernels = {"flops": list(_products(where, operands, clock)), "bandwidth": list(_reads(where))}
     best = dict.fromkeys(kernels, 0.0)
-    watch, deadline, rounds = CpuWatch(), time.monotonic() + SECONDS, 0
+    watch, deadline, rounds = cpu.CpuWatch(), time.monotonic() + SECONDS, 0
     while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
         rounds += 1
         for kind, candidates in kernels.items():
