@@ -14,13 +14,12 @@ from common import machine, ratio
 
 from steadybench.compose.source import overridden
 from steadybench.config.experiment import Experiment
-from steadybench.config.run_file import RunFile
+from steadybench.config.run_file import RunFile, shape_label
 from steadybench.studies.bench.bench import Bench
-from steadybench.studies.tradeoff import summary, timing
-from steadybench.studies.tradeoff.run import score
+from steadybench.studies.tradeoff import summary
+from steadybench.studies.tradeoff.run import score, time_in_turns
 from steadybench.studies.tradeoff.sides import plan
 from steadybench.views.progress import PlainProgress
-from steadybench.views.tradeoff import shape_label
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "tradeoff"
 SETS = {
@@ -91,11 +90,11 @@ def print_scores(experiments, wanted, bench):
 def print_speedups(experiments, wanted, bench):
     pairs = [("pytorch", name) for name in wanted] + [("float32", "dynamic")] * ({"float32", "dynamic"} <= {*wanted})
     for names in pairs:
-        results = timing.measure({name: experiments[name] for name in names}, [], bench)
+        results = time_in_turns({name: experiments[name] for name in names}, [], bench)
         slow, fast = map(checked, results.values())
         calls = " and ".join(f"{1000 * result.value('forward.latency'):.1f} ms" for result in (slow, fast))
         sizes = " and ".join(f"{result.value('memory.weights') / 2**20:.0f} MiB" for result in (slow, fast))
-        print(f"  {' ÷ '.join(names)}: {ratio(timing.speedups(slow, fast), 2)}; {calls}; {sizes}", flush=True)
+        print(f"  {' ÷ '.join(names)}: {ratio(summary.speedups(slow, fast), 2)}; {calls}; {sizes}", flush=True)
 
 
 def main():

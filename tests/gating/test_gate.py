@@ -17,7 +17,8 @@ from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.compose.composer import Composer
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.process import ProcessWorker
-from steadybench.studies.bench import heat, match
+from steadybench.studies.bench import match
+from steadybench.system import cgroup
 
 ONE_PAIR = ("--budget", "0.001")
 
@@ -160,7 +161,7 @@ def test_sides_that_do_not_fit_together_alternate(gate, monkeypatch, way):
 
     monkeypatch.setattr(ProcessWorker, "ask", ask)
     if way == "forecast":
-        monkeypatch.setattr(heat.cgroup, "free_memory", lambda: 2**20)
+        monkeypatch.setattr(cgroup, "free_memory", lambda: 2**20)
     outcome = gate("backend.seed=1", "--metric", "forward.latency", *ONE_PAIR, *["--alternate"] * (way == "flag"))
     assert (outcome.pairs[0]["mode"], max(most), outcome.found["forward.latency"]["count"]) == ("alternating", 0, 1)
     assert "Whole processes alternated" in outcome.out

@@ -11,7 +11,7 @@ from support.task_models import EXAMPLES
 from steadybench.core import store
 from steadybench.core.errors import Unsupported
 from steadybench.engines.onnxruntime import fit
-from steadybench.studies.tradeoff import timing
+from steadybench.studies.tradeoff import run as steps
 from steadybench.views import document
 from steadybench.views.tradeoff import describe
 
@@ -132,7 +132,7 @@ def test_all_missing_packages_are_named_at_once(model, monkeypatch):
 
 @pytest.mark.slow
 def test_an_interrupted_run_resumes_and_only_what_has_changed_is_measured_again(tradeoff, monkeypatch, tmp_path):
-    own_measure, timed = timing.measure, []
+    own_measure, timed = steps.time_in_turns, []
 
     def measure(sides, *rest):
         timed.append(sides["baseline"].scenario.input_shapes.batch_size)
@@ -140,7 +140,7 @@ def test_an_interrupted_run_resumes_and_only_what_has_changed_is_measured_again(
             raise KeyboardInterrupt
         return own_measure(sides, *rest)
 
-    monkeypatch.setattr(timing, "measure", measure)
+    monkeypatch.setattr(steps, "time_in_turns", measure)
     data = Path(shutil.copy(EXAMPLES / "reviews.csv", tmp_path))
     shared = ("batch_sizes=[1,2]", f"dataset.path={data}", "resume=true")
     first = tradeoff(*shared)

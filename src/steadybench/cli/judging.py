@@ -10,7 +10,7 @@ from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.cli.arguments import Parser
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
-from steadybench.core.files import write_atomically
+from steadybench.studies import write
 from steadybench.views import document
 
 EXIT_CODES = "Exit codes: 0 pass, 1 a regression or a side failed, 2 refused, 3 inconclusive, 130 interrupted."
@@ -67,15 +67,6 @@ def check_files(options: argparse.Namespace) -> None:
                 store.check_writable(path.parent)
             except ConfigError:
                 raise ConfigError(f"{flag} {path} cannot be written. Give a file in a writable folder.") from None
-
-
-def write(path: Path, data: bytes) -> None:
-    with store.writing(path, rescue=data):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout, which must stay
-            path.write_bytes(data)
-        else:
-            write_atomically(path, data)
 
 
 def write_files(options: argparse.Namespace, data: dict[str, Any], report: document.Document) -> None:

@@ -4,19 +4,19 @@ import argparse
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, StoreError
+from steadybench.studies import write
 from steadybench.studies.bench.bench import Bench
+from steadybench.studies.tradeoff.run import run
+from steadybench.studies.tradeoff.sides import plan
+from steadybench.studies.tradeoff.summary import Findings
 from steadybench.views import document
 from steadybench.views.progress import progress_on
 from steadybench.views.tradeoff import describe
-
-if TYPE_CHECKING:
-    from steadybench.studies.tradeoff.summary import Findings
 
 _DESCRIPTION = """\
 Score and time a transformers model and its int8 form in ONNX Runtime, and print one table of
@@ -40,10 +40,10 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _report(options: argparse.Namespace, findings: "Findings") -> None:
+def _report(options: argparse.Namespace, findings: Findings) -> None:
     run, folder, data = findings.plan.run, findings.plan.folder, findings.to_dict()
     report = describe(data)
-    judging.write(folder / "tradeoff.json", store.encode(data))
+    write(folder / "tradeoff.json", store.encode(data))
     judging.write_files(options, data, report)
     report.append(document.Line(f"Results: {folder}", "dim"))
     if run.log_report:
@@ -59,9 +59,6 @@ def main(arguments: list[str]) -> int:
     options = _options(arguments)
 
     from steadybench.compose import run_file
-    from steadybench.studies.tradeoff.run import run
-    from steadybench.studies.tradeoff.sides import plan
-    from steadybench.studies.tradeoff.summary import Findings
 
     path = Path(options.file).expanduser()
     with run_file.naming_the_line(path, options.overrides):

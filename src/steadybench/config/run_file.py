@@ -28,6 +28,11 @@ _REQUIRED = {
 _LISTS = ("operators_to_quantize", "node_exclusion", "metrics", "batch_sizes", "input_lengths")
 
 
+def shape_label(shape: dict[str, Any]) -> str:
+    length = shape.get("sequence_length")
+    return f"batch {shape['batch_size']}" + (f", {length:,} token{'s' * (length > 1)}" if length else "")
+
+
 def _as_in(section: type[Section], key: str) -> tuple[Callable[[], Any], str, Any]:
     item = section.__dataclass_fields__[key]
     return lambda: default_of(item), item.metadata["doc"], item.metadata["parse"]

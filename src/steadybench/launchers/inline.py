@@ -11,6 +11,7 @@ from typing import Any
 
 from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
+from steadybench.core import swap
 from steadybench.core.errors import PointFailure
 from steadybench.launchers import worker
 from steadybench.launchers.base import Launcher, Report, Worker
@@ -38,9 +39,10 @@ class InlineWorker(Worker):
             self._set_variables(device_variables(experiment.backend, os.environ))
 
     def _set_variables(self, variables: Mapping[str, str | None]) -> None:
-        for name, value in variables.items():
-            self.session.cleanup.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, value)
+        """Until it closes. None removes one."""
+        self.session.cleanup.enter_context(swap.items(os.environ, {n: v or "" for n, v in variables.items()}))
+        for name in (name for name, value in variables.items() if value is None):
+            del os.environ[name]
 
     @contextmanager
     def _chatter_to_log(self) -> Iterator[None]:
@@ -69,13 +71,6 @@ class InlineWorker(Worker):
     def close(self, gently: bool) -> None:
         self.session.cleanup.close()
         self._log.drain()
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 class InlineLauncher(Launcher):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from steadybench.config.run_file import shape_label
 from steadybench.core.metrics import SHARES, definition
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -12,11 +13,6 @@ from steadybench.views.units import figure
 
 _SIDES = ("baseline", "optimized")
 _INT8_FEATURES = ("avx2", "avx512_vnni", "amx_int8", "sve")  # what the speed of int8 most depends on
-
-
-def shape_label(shape: dict[str, Any]) -> str:
-    length = shape.get("sequence_length")
-    return f"batch {shape['batch_size']}" + (f", {units.counted(length, 'token')}" if length else "")
 
 
 def _times(ratio: float) -> str:

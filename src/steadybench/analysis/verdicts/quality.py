@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from steadybench.analysis.quality_difference import chances, paired
 from steadybench.analysis.verdicts import rule
-from steadybench.analysis.verdicts.criteria import DISTANCES, DRIFT, Criteria, why_unmeasured
+from steadybench.analysis.verdicts.criteria import DISTANCES, Criteria, why_unmeasured
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, Comparison, Verdict
+from steadybench.config.offer import DRIFT
 from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.core.result import Result
 

@@ -1,11 +1,13 @@
 """The one way in which a study reaches workers: `measure` for a point alone, `heat` for points that take turns."""
 
+import random
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 from steadybench.analysis.assemble import timestamp
+from steadybench.analysis.verdicts.pairs import Side
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.errors import PointFailure
@@ -13,9 +15,11 @@ from steadybench.core.result import Result, Trial
 from steadybench.launchers.base import Launchers
 from steadybench.launchers.interpreter import devices_of
 from steadybench.measure.session import Progress, Stage
-from steadybench.studies.bench.heat import Heat
-from steadybench.studies.bench.player import TURNS, Entrant, Player
+from steadybench.studies.bench.player import TURNS, Entrant, EntrantFailure, Player
 from steadybench.studies.points import Point
+from steadybench.system import cgroup
+
+BUSY_CORES = 0.1
 
 
 class Observer:
@@ -35,6 +39,68 @@ class Observer:
 
     def tell(self, message: str) -> None:
         pass
+
+
+class Heat(ExitStack):
+    """Any number of live workers that take turns of a few calls, so that the machine's drift falls on all alike.
+
+    Entrants may enter and leave between turns. One that fails is out, and the others can go on.
+    """
+
+    def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool) -> None:
+        super().__init__()
+        self._start, self._memory, self._timed = start, memory, timed
+        self._ends: dict[Entrant, ExitStack] = {}
+        self._random = random.Random()  # unseeded, so that no order favours the same entrant in every heat
+        self.players: dict[Entrant, Player] = {}
+        self.pausing = False  # one uses the CPU between its calls, so each is stopped outside its own turn
+
+    def enter(self, entrant: Entrant) -> None:
+        room = cgroup.free_memory() if self.players else None
+        if room is not None and any(room <= other.held_bytes for other in self.players.values()):  # swapping is silent
+            raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
+        end = self._ends[entrant] = self.enter_context(ExitStack())
+        self.players[entrant] = end.enter_context(self._start(entrant))
+        try:
+            with self._playing(entrant) as player:
+                player.begin(self._memory)
+                if self._timed and entrant.idle_cores is None:
+                    entrant.idle_cores = player.idle_cores()
+        except EntrantFailure as failure:
+            failure.crowded = bool(self.players)
+            raise
+        self.pausing |= (entrant.idle_cores or 0) > BUSY_CORES
+        for player in self.players.values():
+            player.pause(self.pausing)
+
+    @contextmanager
+    def _playing(self, entrant: Entrant) -> Iterator[Player]:
+        try:
+            yield self.players[entrant]
+        except EntrantFailure:
+            del self.players[entrant]
+            with self._ends.pop(entrant):
+                raise
+
+    def orders(self, turns: int) -> list[list[Entrant]]:
+        """Random ones, for an even number of turns. Each has its reverse among them, so no place favours anyone."""
+        drawn = [self._random.sample(list(self.players), len(self.players)) for _ in range(turns // 2)]
+        return self._random.sample([*drawn, *(order[::-1] for order in drawn)], 2 * len(drawn))
+
+    def turn(self, order: Sequence[Entrant], play: Callable[[Player], object]) -> None:
+        """Each of these that is still in the heat plays once."""
+        for entrant in filter(self.players.__contains__, order):
+            with self._playing(entrant) as player:
+                play(player)
+                player.pause(self.pausing)
+
+    def leave(self, entrant: Entrant, with_output: bool = False, with_work: bool = False) -> Side:
+        """End its worker, and give the record of all its turns."""
+        with self._playing(entrant) as player:
+            side = player.finish(with_output, with_work)
+        del self.players[entrant]
+        self._ends.pop(entrant).close()
+        return side
 
 
 class Bench:

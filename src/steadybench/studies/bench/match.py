@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from statistics import fmean
@@ -15,9 +15,9 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.placement import STRATEGIES
 from steadybench.core import redact
+from steadybench.core.result import Notice, Trial
 from steadybench.launchers.interpreter import devices_of
-from steadybench.studies.bench.bench import Bench
-from steadybench.studies.bench.heat import BUSY_CORES
+from steadybench.studies.bench.bench import BUSY_CORES, Bench
 from steadybench.studies.bench.player import Entrant, EntrantFailure, Player
 from steadybench.system import gpus
 
@@ -53,6 +53,14 @@ def why_apart(experiments: Sequence[Experiment]) -> str:
     return ""
 
 
+def trial_of(pair: Pair, name: str) -> Trial:
+    """One entrant's part of a pair."""
+    side, at, seconds = pair["sides"][name], pair["started_at"], pair["seconds"]
+    return Trial(
+        status="ok", error=None, started_at=at, seconds=seconds, start_method=side["start_method"], ranks=side["ranks"]
+    )
+
+
 class Match:
     """Turns are bursts of equal calls; or, with `seconds`, stints of equal time that give each entrant that in all."""
 
@@ -60,7 +68,6 @@ class Match:
         self,
         bench: Bench,
         entrants: Sequence[Entrant],
-        remark: Callable[[str, str], None],
         *,
         timed: bool = True,
         memory: bool = True,
@@ -68,11 +75,15 @@ class Match:
         seconds: float | None = None,
     ) -> None:
         self._heat = partial(bench.heat, memory=memory, timed=timed)
-        self._order, self._remark, self._timed, self._seconds = list(entrants), remark, timed, seconds
+        self._order, self._timed, self._seconds = list(entrants), timed, seconds
+        self.notices: list[Notice] = []
         self._work, self._apart = work, False
         self._played = self._turns = 0
         if why := why_apart([entrant.experiment for entrant in entrants]):
             self.alternate(why)
+
+    def _remark(self, code: str, message: str) -> None:
+        self.notices.append(Notice(code=code, message=message))
 
     def alternate(self, why: str) -> None:
         if not self._apart:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from steadybench.analysis.verdicts.pairs import Side
 from steadybench.config.experiment import Experiment
@@ -32,6 +32,15 @@ class Entrant:
     quiet: bool = False  # whether its steps go unreported
     first_start: float = 0  # the seconds of it, with its imports, downloads and cold caches; 0 until it has run
     idle_cores: float | None = None  # what it uses between calls
+
+
+class Ready(TypedDict):
+    """A rank's answer to `begin`."""
+
+    host: str
+    pids: list[int]
+    call: float  # seconds, of its fastest so far
+    held: int  # bytes
 
 
 class EntrantFailure(PointFailure):
@@ -87,9 +96,9 @@ class Player:
 
     def begin(self, memory: bool) -> None:
         """Load the model and warm it up for turns."""
-        ranks = self.ask(f"{TURNS}.begin", memory=memory)
-        self.call_seconds: float = max(rank["call"] for rank in ranks)
-        self.held_bytes: int = sum(rank["held"] for rank in ranks)
+        ranks: list[Ready] = self.ask(f"{TURNS}.begin", memory=memory)
+        self.call_seconds = max(rank["call"] for rank in ranks)
+        self.held_bytes = sum(rank["held"] for rank in ranks)
         local = [rank for rank in ranks if rank["host"] == platform.node()]
         self._engine_pids = [pid for rank in local for pid in rank["pids"]]
         self.start_seconds = time.monotonic() - self._started

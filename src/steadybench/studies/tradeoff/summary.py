@@ -1,17 +1,19 @@
 """The stored results of a tradeoff → its figures, as the plain data of `tradeoff.json`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import geometric_mean
+from itertools import accumulate, pairwise
+from statistics import geometric_mean, median
 from typing import Any
 
 from steadybench.analysis.assemble import timestamp
 from steadybench.analysis.quality_difference import paired
 from steadybench.analysis.verdicts.verdict import BASELINE
 from steadybench.core import stats
-from steadybench.core.result import Notice, Result
+from steadybench.core.result import Notice, Result, Trial
+from steadybench.core.samples import latencies
 from steadybench.studies.tradeoff.sides import OPTIMIZED, SIDES, Plan, with_run_file_keys
-from steadybench.studies.tradeoff.timing import speedups
 
 SCHEMA_VERSION = 1
 Results = dict[str, Result]  # by side
@@ -43,6 +45,19 @@ def scores(results: Results) -> Iterator[dict[str, Any]]:
             yield row | {"difference": None, "interval": None, "reason": str(error), "results": _files(results)}
         else:
             yield row | {"difference": change, "interval": [low, high], "reason": None, "results": _files(results)}
+
+
+def _turn_medians(trial: Trial) -> Iterator[float]:
+    times, ends = latencies(trial["ranks"]), accumulate(trial["ranks"][0]["turns"]["calls"], initial=0)
+    return (median(times[start:end]) for start, end in pairwise(ends))
+
+
+def speedups(slow: Result, fast: Result) -> list[float]:
+    """One for each pair of processes: the median, over its turns, of the ratio of the two sides' median calls."""
+    return [
+        math.exp(median(math.log(a / b) for a, b in zip(*map(_turn_medians, trials), strict=True)))
+        for trials in zip(slow.trials, fast.trials, strict=True)
+    ]
 
 
 def speed(results: Results) -> dict[str, Any]:
