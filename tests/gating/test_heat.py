@@ -6,6 +6,7 @@ from collections import Counter
 
 import psutil
 import pytest
+from support.commands import wait_for
 
 from steadybench.compose.composer import Composer
 from steadybench.studies.bench.bench import Bench, Observer
@@ -55,3 +56,47 @@ def test_the_timeout_counts_only_a_workers_own_time(entrant, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda: clock() + 200)  # as if another had had a long turn
         heat.turn([waits], lambda player: player.burst(1))
         assert len(heat.leave(waits)["ranks"][0]["calls"]) == 1
+
+
+SERVED = """
+import subprocess
+from steadybench.engines.python import PythonEngine
+
+def factory():
+    server = subprocess.Popen(["sleep", "600"])
+    own = PythonEngine.pids
+    PythonEngine.pids = lambda self: [*own(self), server.pid]
+    open(__file__ + ".pid", "w").write(str(server.pid))
+    return lambda: None
+"""
+
+
+def test_every_process_of_an_engine_is_paused_until_its_turn(bench, tmp_path):
+    (tmp_path / "served.py").write_text(SERVED)
+    point = Composer().experiment(["backend=python", "model=custom", f"model.factory={tmp_path}/served.py:factory"])
+    busy = Entrant(point, tmp_path / "log", idle_cores=1)
+    with Bench(Observer()) as ours, ours.heat([busy]) as heat:
+        server = psutil.Process(int((tmp_path / "served.py.pid").read_text()))
+
+        def play(player):
+            player.burst(1)
+            wait_for(lambda: server.status() == server.parent().status() == psutil.STATUS_SLEEPING, 30)
+
+        for _ in range(2):
+            wait_for(lambda: server.status() == server.parent().status() == psutil.STATUS_STOPPED, 30)
+            heat.turn([busy], play)
+    assert not server.is_running()
+
+
+@pytest.mark.slow
+def test_a_worker_that_waits_for_its_errand_is_watched_through_it(bench, tmp_path):
+    """It waits for longer than its patience, and than a step that is not heavy may take."""
+    (tmp_path / "errand.py").write_text(
+        "import time\ndef send(session): return session.aside('errand.work')\n"
+        "def work(session):\n    end = time.monotonic() + 2\n    while time.monotonic() < end: pass\n    return 'done'"
+    )
+    words = ["backend=python", "model=custom", "model.factory=errand:send", f"launcher.env.PYTHONPATH={tmp_path}"]
+    point = Composer().experiment(words)
+    with Bench(Observer()) as ours:
+        ours.ask(Entrant(point, tmp_path / "log"), "builtins.callable")  # starts the fork server
+        assert ours.ask(Entrant(point, tmp_path / "log", patience=0.2), "errand.send") == ["done"]
