@@ -195,8 +195,8 @@ def _on_prompt(self, input_ids):
         open(self.config.journal + ".pid", "w").write(str(os.getpid()))
     elif self.config.fault != "spin" and self.prefills > 3 and os.path.exists(self.config.journal + ".pid"):
         time.sleep(0.02)
-        with open(f"/proc/{open(self.config.journal + '.pid').read()}/stat") as stat:
-            open(self.config.journal, "a").write(stat.read().rpartition(")")[2].split()[0])
+        if os.path.exists(stat := f"/proc/{open(self.config.journal + '.pid').read()}/stat"):  # it may have finished
+            open(self.config.journal, "a").write(open(stat).read().rpartition(")")[2].split()[0])
     self.prefills += 1
 KnownForCausalLM._on_prompt = _on_prompt
 """

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     if output.is_dir() or output.suffix == ".json":  # which could be a result, and those are never destroyed
         parser.error(f"-o {output} is {'a folder' if output.is_dir() else 'a JSON file'}. Give a name such as out.html")
 
-    from steadybench.cli.judging import write
+    from steadybench.studies import write
     from steadybench.views.html.page import FILES, Report
 
     report = Report(store.find((Path(place).expanduser() for place in options.places), FILES))
