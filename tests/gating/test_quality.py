@@ -74,8 +74,8 @@ def test_a_loss_is_judged_on_the_paired_interval(compare, wrong, allowed, code, 
 def test_equal_scores_on_a_handful_of_examples_are_no_pass(compare):
     few, enough = (compare(classes([0], count), classes([0], count)) for count in (8, 100))
     assert (few.code, enough.code) == (3, 0)
-    assert "8 examples cannot tell the change from the threshold. About 67 would" in few.out
-    assert compare(classes([0], 67), classes([0], 67)).code == 0
+    assert "8 examples cannot tell the change from the threshold. About 77 would" in few.out
+    assert compare(classes([0], 77), classes([0], 77)).code == 0
     assert enough.verdict["comparisons"][0]["interval"][0] == pytest.approx(-0.032, abs=0.001)
     assert compare(classes([], 8), classes(range(8), 8)).code == 1
     assert compare(classes([0], 8), classes([0], 8), "--floor quality.accuracy=0.8").code == 0

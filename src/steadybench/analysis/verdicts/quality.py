@@ -91,7 +91,7 @@ def _advice(found: Comparison, estimate: rule.Estimate, unseen: float) -> str:
     reach, room = (high - harm, allowed - harm) if harm <= allowed else (harm - low, harm)
     if reach >= 30 * room:
         return "Raise the threshold, or judge the score itself with --floor or --ceiling."
-    needed = max(_FEWEST_EXAMPLES, found.count * max((reach / room) ** 2, 1.1 * unseen / room))
+    needed = max(_FEWEST_EXAMPLES, found.count * max((reach / room) ** 2, -1.05 * math.log1p(-unseen) / room))
     source = " (see scenario.drift_data)" * (found.metric in DRIFT)
     return f"About {float(f'{needed:.2g}'):,.0f} would{source}; or judge the score itself with --floor or --ceiling."
 
