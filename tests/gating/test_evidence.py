@@ -82,6 +82,15 @@ def test_calls_with_no_token_times_are_judged_whole():
     assert judged([made(*calls, "generate")] * 3)[1]["generate.latency"].verdict == "regression"
 
 
+def test_the_time_of_compiling_can_be_gated():
+    pair = made([1], [1])
+    for side, seconds in (("baseline", 10), ("candidate", 12)):
+        pair["sides"][side]["ranks"][0]["timings"] = {"compile.latency": seconds}
+    Criteria.parse("5%", ["compile.latency"]).require_known()
+    found = judged([pair] * 3, "compile.latency")[1]["compile.latency"]
+    assert (found.verdict, found.unit, found.change, found.total) == ("regression", "s", pytest.approx(0.2), None)
+
+
 def test_more_points_widen_the_end_that_raises_alarms():
     played = [made([1], [1.1 + step / 100]) for step in range(4)]
     one, twenty = (judged(played, points=points)[1]["forward.latency"] for points in (1, 20))

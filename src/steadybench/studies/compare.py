@@ -10,17 +10,8 @@ from steadybench.analysis.same_point import labels, newest, pair_up
 from steadybench.analysis.verdicts import quality, rule
 from steadybench.analysis.verdicts.contrast import changed, contrast
 from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
-from steadybench.analysis.verdicts.verdict import (
-    BASELINE,
-    CANDIDATE,
-    SIDES,
-    Comparison,
-    Failure,
-    Reading,
-    Scale,
-    Verdict,
-    overall,
-)
+from steadybench.analysis.verdicts.pairs import overall
+from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict
 from steadybench.core import store
 from steadybench.core.errors import StoreError
 from steadybench.core.metrics import definition
@@ -120,40 +111,29 @@ class _Figure(NamedTuple):
     trials: list[float]
 
 
-def _typical(result: Result, name: str) -> _Figure:
-    value = result.value(name)
-    assert value is not None
-    return _Figure(value, result.metrics[name].get("trial_values") or [value])
-
-
-def _total(result: Result, name: str) -> _Figure | None:
-    metric = definition(name)
+def _figures(result: Result, name: str) -> list[_Figure]:
+    """The typical one, and then the total, for a time of calls whose samples are stored."""
+    metric, value = definition(name), result.value(name) or 0
+    typical = _Figure(value, result.metrics[name].get("trial_values") or [value])
     trials = [samples for trial in result.trials if metric.method and (samples := metric.samples(trial["ranks"]))]
-    if not trials or len(trials) < len(result.trials):
-        return None
-    return _Figure(overall(name, list(chain(*trials))), [overall(name, each) for each in trials])
+    if len(trials) < len(typical.trials):
+        return [typical]
+    return [typical, _Figure(overall(name, list(chain(*trials))), [overall(name, samples) for samples in trials])]
 
 
 def _judge(found: Comparison, sides: dict[str, Result], shares: int) -> None:
-    before, after = (_typical(result, found.metric) for result in sides.values())
-    found.count = min(len(before.trials), len(after.trials))
+    figures = list(zip(*(_figures(result, found.metric) for result in sides.values()), strict=False))
+    found.count = min(len(figure.trials) for figure in figures[0])
     found.reason = _obstacle(found, sides)
-
-    def read(test: rule.Test, old: _Figure, new: _Figure) -> Reading:
-        scale = Scale(found.metric, found.threshold, old.value)
-        found.allowed = scale.allowed
-        estimate, trials = rule.Estimate(0), [list(map(scale.of, figure.trials)) for figure in (old, new)]
+    readings = []
+    for test, (old, new) in zip((rule.TYPICAL, rule.TOTAL) if figures[1:] else [rule.SOLE], figures, strict=True):
+        scale, estimate = Scale(found.metric, found.threshold, old.value), rule.Estimate(0)
         if not found.reason:
-            estimate = (
-                rule.extremes(*trials) if scale.is_memory else rule.unpaired(trials[0], trials[1], shares / test.alarms)
-            )
-        return scale.read(estimate.at(scale.of(new.value) - scale.of(old.value)), test, new.value)
-
-    total_before, total_after = (_total(result, found.metric) for result in sides.values())
-    if total_before and total_after:
-        found.conclude(read(rule.TYPICAL, before, after), read(rule.TOTAL, total_before, total_after))
-    else:
-        found.conclude(read(rule.SOLE, before, after))
+            a, b = ([scale.of(value) for value in figure.trials] for figure in (old, new))
+            estimate = rule.extremes(a, b) if scale.is_memory else rule.unpaired(a, b, shares / test.alarms)
+        readings.append(scale.read(estimate.at(scale.of(new.value) - scale.of(old.value)), test, new.value))
+        found.allowed = scale.allowed
+    found.conclude(*readings)
     if found.verdict == "inconclusive" and not found.reason:
         found.reason = "The trials differ too much among themselves. Raise scenario.trials, or use bench gate."
 

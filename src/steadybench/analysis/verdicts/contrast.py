@@ -34,7 +34,7 @@ def contrast(verdict: Verdict, point: str, baseline: dict[str, Any], candidate: 
 
 
 def output_difference(baseline: dict[str, Any], candidate: dict[str, Any]) -> str | None:
-    """From two samples made by `runtime.turns.sample_output`."""
+    """From the sample of its output that each side of a pair gave."""
     old, new = baseline["values"], candidate["values"]
     if baseline["inputs"] != candidate["inputs"]:
         return "their inputs differ too"

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import chain
 from statistics import fmean, median, stdev
 
 from steadybench.analysis.verdicts import rule
 from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
-from steadybench.analysis.verdicts.pairs import Pair, metrics_of, turn_values, turns
-from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Scale, overall
+from steadybench.analysis.verdicts.pairs import Pair, metrics_of, totals, turn_values
+from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Scale
 from steadybench.core.metrics import definition
 
 _EXACT = "memory.weights"  # counted and not measured, so one pair settles it
@@ -32,14 +31,9 @@ class _Series:
         of = Scale(self.name, self.threshold, 0).of
         self.harms.append(median(of(new) - of(old) for old, new in zip(*fastest.values(), strict=True)))
         if definition(self.name).method:
-            (old, old_turns), (new, new_turns) = (self._total(pair, side) for side in SIDES)
+            (old, old_turns), (new, new_turns) = (totals(self.name, pair, side) for side in SIDES)
             gaps = [after / new - before / old for before, after in zip(old_turns, new_turns, strict=True)]
             self._totals.append((old, of(new) - of(old), stdev(gaps) / math.sqrt(len(gaps))))
-
-    def _total(self, pair: Pair, side: str) -> tuple[float, list[float]]:
-        """Of all the turns, and of each."""
-        by_turn = [list(chain(*calls)) for calls in turns(self.name, pair, side)]
-        return overall(self.name, list(chain(*by_turn))), [overall(self.name, samples) for samples in by_turn]
 
     def readings(self) -> list[tuple[rule.Test, Scale, list[float]]]:
         """Each way in which the metric is read, with each pair's harm."""
@@ -86,10 +80,9 @@ class Evidence:
             return found
         readings = []
         for test, scale, harms in series.readings():
-            exact = series.name == _EXACT
-            estimate = (
-                rule.extremes(*series.values.values()) if exact else rule.sequential(harms, self._shares / test.alarms)
-            )
+            estimate = rule.sequential(harms, self._shares / test.alarms)
+            if series.name == _EXACT:
+                estimate = rule.extremes(*series.values.values())
             readings.append(scale.read(estimate, test, fmean(series.values[CANDIDATE]) if scale.is_memory else None))
             found.count, found.allowed = len(harms), scale.allowed
         found.conclude(*readings)

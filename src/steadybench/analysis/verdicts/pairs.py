@@ -1,8 +1,10 @@
 """A pair is one fresh worker for each side. This is its raw record, and the figures that are read from it."""
 
 import json
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NotRequired, TypedDict
 
 from steadybench.analysis.metrics import compute
@@ -51,7 +53,7 @@ def metrics_of(side: Side) -> dict[str, Metric]:
     return compute([Trial(status="ok", error=None, started_at="", seconds=0, start_method="", ranks=side["ranks"])])
 
 
-def turns(name: str, pair: Pair, side: str) -> list[list[list[float]]]:
+def _turns(name: str, pair: Pair, side: str) -> list[list[list[float]]]:
     """A metric of calls, by turn and by call: a call has one sample, or one for each token."""
     ranks, burst = pair["sides"][side]["ranks"], pair["burst"]
     calls = [
@@ -67,4 +69,15 @@ def turn_values(name: str, pair: Pair, side: str) -> list[float]:
     if metric.method is None:
         return [median(metric.samples(pair["sides"][side]["ranks"]))]
     best = max if metric.higher_is_better else min
-    return [best(map(median, calls)) for calls in turns(name, pair, side)]
+    return [best(map(median, calls)) for calls in _turns(name, pair, side)]
+
+
+def overall(name: str, samples: Sequence[float]) -> float:
+    """Total time ÷ total work, or its inverse for a rate. Every stall counts in it."""
+    return 1 / fmean(1 / rate for rate in samples) if definition(name).higher_is_better else fmean(samples)
+
+
+def totals(name: str, pair: Pair, side: str) -> tuple[float, list[float]]:
+    """The overall figure of all the turns, and that of each."""
+    turns = [list(chain(*calls)) for calls in _turns(name, pair, side)]
+    return overall(name, list(chain(*turns))), [overall(name, samples) for samples in turns]

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from statistics import fmean
 from typing import Any
 
 from steadybench.analysis.verdicts.criteria import Criteria, what_gives
@@ -89,11 +88,6 @@ class Scale:
             baseline=self._baseline,
             candidate=self._baseline * (1 + change) if candidate is None else candidate,
         )
-
-
-def overall(name: str, samples: Sequence[float]) -> float:
-    """Total time ÷ total work, or its inverse for a rate. Every stall counts in it."""
-    return 1 / fmean(1 / rate for rate in samples) if definition(name).higher_is_better else fmean(samples)
 
 
 @dataclass
