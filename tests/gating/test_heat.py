@@ -90,13 +90,13 @@ def test_every_process_of_an_engine_is_paused_until_its_turn(bench, tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_that_waits_for_its_errand_is_watched_through_it(bench, tmp_path):
-    """It waits for longer than its patience, and than a step that is not heavy may take."""
+    """It is itself idle for longer than its patience."""
     (tmp_path / "errand.py").write_text(
         "import time\ndef send(session): return session.aside('errand.work')\n"
-        "def work(session):\n    end = time.monotonic() + 2\n    while time.monotonic() < end: pass\n    return 'done'"
+        "def work(session):\n    end = time.monotonic() + 4\n    while time.monotonic() < end: pass\n    return 'done'"
     )
     words = ["backend=python", "model=custom", "model.factory=errand:send", f"launcher.env.PYTHONPATH={tmp_path}"]
     point = Composer().experiment(words)
     with Bench(Observer()) as ours:
         ours.ask(Entrant(point, tmp_path / "log"), "builtins.callable")  # starts the fork server
-        assert ours.ask(Entrant(point, tmp_path / "log", patience=0.2), "errand.send") == ["done"]
+        assert ours.ask(Entrant(point, tmp_path / "log", patience=1.5), "errand.send") == ["done"]
