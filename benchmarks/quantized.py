@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import machine, ratio
 
-from steadybench.compose.source import overridden
+from steadybench.compose.overrides import overridden
 from steadybench.config.experiment import Experiment
 from steadybench.config.run_file import RunFile, shape_label
 from steadybench.studies.bench.bench import Bench

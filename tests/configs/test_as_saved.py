@@ -7,7 +7,8 @@ import pytest
 
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
-from steadybench.compose.source import overridden, read_yaml
+from steadybench.compose.overrides import overridden
+from steadybench.compose.source import read_yaml
 from steadybench.config.values import MOST_LAYERS
 from steadybench.core.errors import ConfigError
 
@@ -185,7 +186,7 @@ def test_defaults_that_circle_or_multiply_are_refused(tmp_path):
 
 
 def test_the_limits_are_stated_in_the_docs():
-    from steadybench.compose import expansion as limits
+    from steadybench.compose import internals as limits
 
     page = (Path(__file__).parents[2] / "docs/configs.md").read_text()
     counts = (limits.MOST_LEVELS, limits.MOST_VALUES, limits.MOST_REFERENCES, limits.MOST_CONFIGS)

@@ -13,8 +13,8 @@ _PLUGIN = "hydra_plugins.hydra_submitit_launcher."
 
 def queue_of(grid: Grid) -> Queue | None:
     """None for Hydra's basic launcher, which means this machine's own runner."""
-    target = str(grid.base.keys.raw["launcher"].get("_target_"))
-    if target.endswith(".BasicLauncher") or grid.base.keys.launcher_ignored:
+    target = str(grid.base.hydra["launcher"].get("_target_"))
+    if target.endswith(".BasicLauncher") or grid.base.launcher_ignored:
         return None
     if not target.startswith(_PLUGIN):
         raise ConfigError(f"{target} is not supported. Valid hydra/launcher: basic, submitit_slurm, submitit_local.")
@@ -26,10 +26,7 @@ def queue_of(grid: Grid) -> Queue | None:
 
 def _keys(grid: Grid, position: int, folder: Path) -> dict[str, Any]:
     """`hydra.launcher` as one point sees it."""
-    lines = grid.lines(position)
-    composed, hydra = grid.composer.base(lines)
-    keys = {key: value for key, value in hydra.raw["launcher"].items() if key != "_target_"}
+    launcher = grid.composer.base(grid.lines(position)).hydra["launcher"]
+    keys = {key: value for key, value in launcher.items() if key != "_target_"}
     keys["submitit_folder"] = keys["submitit_folder"].replace("${hydra.sweep.dir}", str(folder))
-    job = grid.composer.job(lines, True, position)
-    of_job = hydra.of_job(job, list(map(grid.composer.parse, lines)), position)
-    return dict(composed.resolved(job | {"hydra/launcher": keys}, of_job)["hydra/launcher"])
+    return grid.filled_in(position, "hydra/launcher", keys)

@@ -1,28 +1,21 @@
 """A config's name and overrides → an experiment."""
 
 import copy
+import os
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
 from steadybench.compose import overrides
 from steadybench.compose.composed import Composed
-from steadybench.compose.hydra_keys import HydraKeys, anchor_paths
 from steadybench.compose.search import Search
-from steadybench.config import optimum_benchmark
+from steadybench.compose.spelling import is_path_key
+from steadybench.compose.yaml_file import placed
 from steadybench.config.experiment import GROUPS, Experiment
-from steadybench.core.errors import ConfigError
-
-
-class Base(NamedTuple):
-    """What all points with the same choices share."""
-
-    composed: Composed
-    keys: HydraKeys
 
 
 class Composer:
@@ -33,14 +26,9 @@ class Composer:
         self.flags += [f"--config-name={config_name}"] if config_name else []
         self.search = Search(config_name, config_dirs)
         self._named = config_name is not None
-        self._parser = OverridesParser.create(self.search.loader)
-        self._resolver_cache: dict[str, Any] = {}
-        self.parse = lru_cache(maxsize=1024)(self._parse)
+        self.parse = lru_cache(maxsize=1024)(partial(overrides.parse, OverridesParser.create(self.search.loader)))
         self._is_group = cache(self.search.loader.repository.group_exists)
-        self._base = lru_cache(maxsize=64)(self._compose)
-
-    def _parse(self, line: str) -> Override:
-        return overrides.parse(self._parser, line)
+        self._base = lru_cache(maxsize=64)(partial(Composed, self.search, resolver_cache={}))
 
     def is_choice(self, override: Override) -> bool:
         """Whether Hydra has to see this override: it picks a group's choice or configures Hydra itself."""
@@ -48,15 +36,7 @@ class Composer:
         picks = self._is_group(key) and (override.is_sweep_override() or not isinstance(override.value(), dict))
         return override.is_hydra_override() or picks
 
-    def _compose(self, choices: tuple[str, ...]) -> Base:
-        composed = Composed(self.search, choices, self._resolver_cache)
-        subdir = "hydra.sweep.subdir"  # Hydra's default numbers the points, which a resumed sweep cannot rely on
-        subdir_is_set = subdir in composed.origins or any(self.parse(line).key_or_group == subdir for line in choices)
-        if self.search.in_peer_style:
-            composed.job[optimum_benchmark.MARK] = True
-        return Base(composed, HydraKeys(composed.hydra, composed.job, subdir_is_set))
-
-    def base(self, lines: Sequence[str]) -> Base:
+    def base(self, lines: Sequence[str]) -> Composed:
         return self._base(tuple(str(o.input_line) for o in map(self.parse, lines) if self.is_choice(o)))
 
     def _overridden(self, lines: Sequence[str]) -> set[str]:
@@ -64,11 +44,11 @@ class Composer:
 
     def given(self, lines: Sequence[str]) -> set[str]:
         """The dotted keys that have their value from a file or an override, and not from a dataclass."""
-        return self._overridden(lines) | self.base(lines).composed.origins.keys()
+        return self._overridden(lines) | self.base(lines).origins.keys()
 
     def job(self, lines: Sequence[str], sweeping: bool = False, number: int = 0) -> dict[str, Any]:
         """The point's config as plain data, not yet checked. `number` is its position in a sweep."""
-        composed, keys = self.base(lines)
+        composed = self.base(lines)
         data: dict[str, Any] = copy.deepcopy(composed.job)
         parsed = [self.parse(line) for line in lines]
         for override in parsed:
@@ -76,25 +56,30 @@ class Composer:
                 overrides.apply(data, override)
         if not data.get("name"):
             data["name"] = self.search.name if self._named else "sweep" if sweeping else _model_name(data)
-        keys.adopt_folders(data, sweeping)
-        data = composed.resolved(data, keys.of_job(data, parsed, number))
+        composed.adopt_folders(data, sweeping)
+        data = composed.resolved(data, parsed, number)
         data["name"] = data["name"] or _model_name(data)
         given = self.given(lines)
         for group in GROUPS:
             # With a class of the user's own choosing, the defaults of the class that it replaces must go.
             if _get(data, group, "_target_") and f"{group}._target_" in given:
                 data[group] = {key: item for key, item in data[group].items() if f"{group}.{key}" in given}
-        if data.get("chdir"):
-            anchor_paths(data)
+            if data.get("chdir"):
+                _anchor_paths(data.get(group))
         return data
 
     def experiment(self, lines: Sequence[str], sweeping: bool = False, number: int = 0) -> Experiment:
-        composed = self.base(lines).composed
-        try:
+        composed = self.base(lines)
+        with placed(lambda key: None if key in self._overridden(lines) else composed.place_of(key)):
             return Experiment.from_dict(self.job(lines, sweeping, number))
-        except ConfigError as error:
-            place = composed.place_of(error.key) if error.key and error.key not in self._overridden(lines) else None
-            raise ConfigError(f"{place}: {error}" if place else str(error), error.key) from None
+
+
+def _anchor_paths(section: Any) -> None:
+    """Under `chdir` the worker starts elsewhere, so each path to read from is made absolute."""
+    for key, value in section.items() if isinstance(section, dict) else ():
+        if isinstance(value, str) and is_path_key(str(key)) and os.path.exists(value):
+            section[key] = os.path.abspath(value)
+        _anchor_paths(value)
 
 
 def _model_name(data: dict[str, Any]) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
-from steadybench.compose.expansion import bounded
+from steadybench.compose.internals import bounded
 from steadybench.compose.yaml_file import place_in_defaults, place_of
 from steadybench.config import optimum_benchmark
 from steadybench.core.errors import ConfigError, suggest

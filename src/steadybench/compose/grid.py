@@ -1,15 +1,15 @@
 """The points of a command line: one, or the product of its sweeps. A point is built only when it is asked for."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import overload
+from collections.abc import Sequence
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 
 from steadybench.compose import overrides
 from steadybench.compose.composer import Composer
+from steadybench.compose.yaml_file import placed
 from steadybench.config import optimum_benchmark
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError
@@ -26,9 +26,8 @@ class Grid(Sequence[Point]):
         sweeps = [line for line in lines if composer.parse(line).is_sweep_override()]
         self.base = composer.base([line for line in lines if line not in sweeps])
         self._typed = ["bench", *["-m"] * multirun, *composer.flags, *lines]
-        hydra = self.base.composed.hydra
-        self.sweeping = multirun or hydra.mode == RunMode.MULTIRUN
-        if not str(self.base.keys.raw["sweeper"].get("_target_")).endswith(".BasicSweeper"):
+        self.sweeping = multirun or self.base.hydra["mode"] == RunMode.MULTIRUN
+        if not str(self.base.hydra["sweeper"].get("_target_")).endswith(".BasicSweeper"):
             raise ConfigError(
                 "Only Hydra's basic sweeper is supported, since every point is checked before the first runs."
             )
@@ -37,10 +36,10 @@ class Grid(Sequence[Point]):
                 f"{redact.scrub_override(sweeps[0])} gives several values. Add -m to sweep over them, "
                 "or write a list as [a,b] and text with a comma in quotes."
             )
-        params = (self.base.keys.raw["sweeper"].get("params") or {}) if self.sweeping else {}
+        params = (self.base.hydra["sweeper"].get("params") or {}) if self.sweeping else {}
         self._swept_in_file = params.keys() - {composer.parse(line).key_or_group for line in lines}
         for key, value in params.items():
-            with self._placed(key):
+            with placed(lambda _: self._place_of(key)):  # noqa: B023
                 composer.parse(f"{key}={value}")
         self._axes = self._expand([*(f"{key}={value}" for key, value in params.items()), *lines])
 
@@ -50,21 +49,13 @@ class Grid(Sequence[Point]):
 
     @property
     def notes(self) -> list[str]:
-        notes = self.base.keys.notes(self.sweeping)
+        notes = self.base.notes(self.sweeping)
         if self.composer.search.in_peer_style:
             notes += optimum_benchmark.other_defaults(self.composer.given(self.lines(0)))
         return [f"note: {note}" for note in notes]
 
-    @contextmanager
-    def _placed(self, key: str | None = None) -> Iterator[None]:
-        """Adds the file and line to an error in one of `hydra.sweeper.params`."""
-        try:
-            yield
-        except ConfigError as error:
-            key = key or error.key
-            if key in self._swept_in_file and (place := self.base.composed.place_of(f"hydra.sweeper.params.{key}")):
-                raise ConfigError(f"{place}: {error}") from None
-            raise
+    def _place_of(self, key: str) -> str | None:
+        return self.base.place_of(f"hydra.sweeper.params.{key}") if key in self._swept_in_file else None
 
     def _expand(self, lines: Sequence[str]) -> list[list[str]]:
         kept: list[Override] = []
@@ -102,15 +93,15 @@ class Grid(Sequence[Point]):
             chosen.append(axis[index])
         return chosen[::-1]
 
-    @overload
-    def __getitem__(self, position: int) -> Point: ...
-    @overload
-    def __getitem__(self, position: slice) -> Sequence[Point]: ...
-    def __getitem__(self, position: int | slice) -> Point | Sequence[Point]:
-        if isinstance(position, slice):
-            return [self[index] for index in range(len(self))[position]]
+    def filled_in(self, position: int, name: str, keys: dict[str, Any]) -> dict[str, Any]:
+        """Some of Hydra's own keys as one point sees them. `name` is what an error calls them."""
         lines = self.lines(position)
-        with self._placed():
+        data = self.composer.job(lines, self.sweeping, position) | {name: keys}
+        return dict(self.composer.base(lines).resolved(data, list(map(self.composer.parse, lines)), position)[name])
+
+    def __getitem__(self, position: int) -> Point:  # type: ignore[override]
+        lines = self.lines(position)
+        with placed(self._place_of):
             experiment = self.composer.experiment(lines, self.sweeping, position)
         shown = [redact.scrub_override(line) for line in lines]
         label = " ".join(line for line, axis in zip(shown, self._axes, strict=True) if len(axis) > 1)

@@ -9,12 +9,10 @@ from dataclasses import asdict
 from typing import Any
 
 import yaml
-from hydra._internal.hydra import Hydra
-from omegaconf._utils import get_omega_conf_dumper
 
 from steadybench.compose.composer import Composer
-from steadybench.compose.explain import explained
 from steadybench.compose.grid import Grid
+from steadybench.compose.internals import Hydra, get_omega_conf_dumper
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError, suggest
 
@@ -23,15 +21,11 @@ def _config(composer: Composer, options: argparse.Namespace) -> str:
     data: Any = {}
     grid = Grid(composer, options.overrides, options.multirun)
     if options.cfg != "job":
-        hydra: Any = copy.deepcopy(grid.base.keys.raw)
+        hydra: Any = copy.deepcopy(grid.base.hydra)
         hydra = {key: value for key, value in hydra.items() if key not in ("help", "hydra_help")}
         hydra["job"] |= {"id": None, "num": 0}
         hydra["runtime"]["output_dir"] = None
-        if options.resolve:  # under another name, beside the keys that it may refer to
-            job = composer.job(grid.lines(0), grid.sweeping)
-            of_job = grid.base.keys.of_job(job, [*map(composer.parse, grid.lines(0))], 0)
-            hydra = grid.base.composed.resolved(job | {"_": hydra}, of_job)["_"]
-        data = {"hydra": hydra}
+        data = {"hydra": grid.filled_in(0, "_", hydra) if options.resolve else hydra}
     if options.cfg != "hydra":
         experiment = grid[0].experiment
         if experiment.refusal:
@@ -56,7 +50,7 @@ def inspect(composer: Composer, options: argparse.Namespace, parser: argparse.Ar
     text = io.StringIO()
     search = composer.search
     hydra = Hydra("bench", search.loader)
-    with explained(search.options, search.file_of), redirect_stdout(text):
+    with search.explained(), redirect_stdout(text):
         if options.shell_completion:
             hydra.shell_completion(search.primary, options.overrides)
         elif options.hydra_help:

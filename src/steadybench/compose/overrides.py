@@ -1,10 +1,11 @@
 """Hydra's override grammar: reading overrides, writing them, and applying values to a composed config."""
 
+import copy
 import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import Any
 
@@ -12,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from steadybench.compose.expansion import MOST_DIGITS, MOST_LEVELS
+from steadybench.compose.internals import MOST_DIGITS, MOST_LEVELS
 from steadybench.compose.spelling import in_free_map, is_plain_integer, is_text_key, is_variable
 from steadybench.config.experiment import GROUPS
 from steadybench.core import redact
@@ -81,7 +82,7 @@ def sweep_size(override: Override, limit: int) -> int:
     """How many values a sweep has. Only a range can be huge, and it is never expanded to find out."""
     if not override.is_discrete_sweep():
         raise ConfigError(f"{override.input_line} has no fixed values. Use a list (a,b) or range(start,stop,step).")
-    sweep = override._value
+    sweep = override.value()
     if isinstance(sweep, RangeSweep):
         if not sweep.step:
             raise ConfigError(f"{override.input_line} has a step of 0. Give a step that reaches the end.")
@@ -164,3 +165,17 @@ def _merge(node: dict[str, Any], key: str, value: Any) -> None:
             _merge(node[key], inner, item)
     else:
         node[key] = value
+
+
+def overridden(data: dict[str, Any], lines: Sequence[str]) -> dict[str, Any]:
+    """A copy of plain data with `key=value` overrides applied. A sweep is refused."""
+    parser, changed = OverridesParser.create(), copy.deepcopy(data)
+    for line in lines:
+        override = parse(parser, line)
+        if override.is_sweep_override():
+            raise ConfigError(
+                f"{redact.scrub_override(line)} gives several values. Write a list as [a,b], and text with a comma "
+                "in quotes."
+            )
+        apply(changed, override)
+    return changed

@@ -1,8 +1,8 @@
 """The run file of `bench tradeoff`, and its overrides."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 
 from steadybench.compose.explain import explained
-from steadybench.compose.source import overridden, read_yaml, without_suffix
-from steadybench.compose.yaml_file import place_of
+from steadybench.compose.overrides import overridden
+from steadybench.compose.source import read_yaml, without_suffix
+from steadybench.compose.yaml_file import place_of, placed
 from steadybench.config.run_file import RunFile
 from steadybench.core import redact
-from steadybench.core.errors import ConfigError
 
 
 def read(path: Path, lines: Sequence[str]) -> RunFile:
@@ -26,20 +26,18 @@ def read(path: Path, lines: Sequence[str]) -> RunFile:
         dataset["path"] = beside if os.path.isdir(beside) and not os.path.exists(name) else name
     written = overridden(written, lines)
     setup_globals()
-    with explained(lambda group: []):
+    with explained():
         data: Any = OmegaConf.to_container(OmegaConf.create(written), resolve=True, throw_on_missing=True)
     redact.remember(data)
     return RunFile.from_dict(data | {"name": data.get("name") or without_suffix(path.name)})
 
 
-@contextmanager
-def naming_the_line(path: Path, lines: Sequence[str]) -> Iterator[None]:
+def naming_the_line(path: Path, lines: Sequence[str]) -> AbstractContextManager[None]:
     """Adds the file and line to the refusal of a key, unless an override gave the key its value."""
-    try:
-        yield
-    except ConfigError as error:
-        key, others = f"{error.key}.", [f"{line.partition('=')[0].lstrip('+~')}." for line in lines]
-        from_file = error.key and not any(key.startswith(other) or other.startswith(key) for other in others)
-        if from_file and error.key and (place := place_of(path, error.key)):
-            raise ConfigError(f"{place}: {error}") from None
-        raise
+    typed = [f"{line.partition('=')[0].lstrip('+~')}." for line in lines]
+
+    def find(key: str) -> str | None:
+        is_typed = any(f"{key}.".startswith(other) or other.startswith(f"{key}.") for other in typed)
+        return place_of(path, key) if key and not is_typed else None
+
+    return placed(find)

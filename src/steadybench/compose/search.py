@@ -3,22 +3,19 @@
 import os
 import posixpath
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
-from hydra.core.default_element import ConfigDefault, GroupDefault, ResultDefault
+from hydra.core.default_element import ConfigDefault, GroupDefault
 from hydra.core.utils import JobRuntime, setup_globals
-from omegaconf import DictConfig
+from omegaconf import OmegaConf
 
-from steadybench.compose.expansion import MOST_CONFIGS
 from steadybench.compose.explain import explained
-from steadybench.compose.source import SCHEME, YamlSource, search_path_of, without_suffix
+from steadybench.compose.internals import MOST_CONFIGS, Loader, register
+from steadybench.compose.source import SCHEME, YamlSource, read_yaml, without_suffix
+from steadybench.compose.yaml_file import place_of
 from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import GROUPS, Experiment
 from steadybench.config.packaged import DEFAULT_CONFIG, packaged_configs
@@ -29,11 +26,9 @@ _ROOT = "_root_"
 
 @cache
 def _register() -> None:
-    if version.getbase() is version._UNSPECIFIED_:
-        version.setbase("1.3")
+    register(YamlSource)
     setup_globals()
     JobRuntime().set("name", "bench")
-    SourcesRegistry.instance().register(YamlSource)
     store = ConfigStore.instance()
     # As plain maps: the dataclasses check the values, by one set of rules for files, overrides and Python alike.
     for group, base in GROUPS.items():
@@ -45,21 +40,20 @@ def _register() -> None:
         store.store(group=posixpath.dirname(path), name=posixpath.basename(path), node=node)
 
 
-class Loader(ConfigLoaderImpl):
-    merged: list[ResultDefault]  # the configs of the latest composition, in order
-
-    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: Any) -> DictConfig:
-        self.merged = defaults
-        return super()._compose_config_from_defaults_list(defaults, repo)
-
-
 def _loader(folders: Sequence[str], later: Sequence[str] = ()) -> Loader:
     """The user's files come first, so one that is named like a packaged config wins over it."""
-    search_path = create_config_search_path(None)
-    for place in reversed([*folders, *filter(os.path.isdir, ["configs"]), str(packaged_configs()), *later]):
-        path = os.path.expanduser(place.removeprefix("file://"))
-        search_path.prepend("steadybench", path if "://" in path else f"{SCHEME}://{os.path.abspath(path)}")
-    return Loader(search_path)
+    places = [*folders, *filter(os.path.isdir, ["configs"]), str(packaged_configs()), *later]
+    paths = (os.path.expanduser(place.removeprefix("file://")) for place in places)
+    return Loader([path if "://" in path else f"{SCHEME}://{os.path.abspath(path)}" for path in paths])
+
+
+def _search_path_of(path: Path) -> list[str]:
+    hydra = read_yaml(path).get("hydra")
+    places = hydra.get("searchpath") or [] if isinstance(hydra, dict) else []
+    if not (isinstance(places, list) and all(isinstance(place, str) for place in places)):
+        raise ConfigError(f"{place_of(path, 'hydra.searchpath')}: hydra.searchpath must be a list of folders.")
+    with explained():
+        return [str(place) for place in OmegaConf.create(places)]
 
 
 def _folders(config_name: str, config_dirs: Sequence[str]) -> list[str]:
@@ -90,15 +84,18 @@ class Search:
         name = os.path.basename(config_name or DEFAULT_CONFIG)
         self.name = without_suffix(name)
         self.loader = _loader(folders)
-        if (file := self.file_of(name)) and (later := search_path_of(file)):
+        if (file := self.file_of(name)) and (later := _search_path_of(file)):
             self.loader = _loader(folders, later)
             for source in self._sources():
                 source.searched_for = file
-        with explained(self.options, self.file_of):
+        with self.explained():
             listed = self._listed_by(name)
         schema = self.file_of(optimum_benchmark.SCHEMA)
         self.in_peer_style = optimum_benchmark.SCHEMA in listed and bool(schema and schema.parent == packaged_configs())
         self.primary = self._completed(name, {path.partition("/")[0] for path in listed})
+
+    def explained(self) -> AbstractContextManager[None]:
+        return explained(self.options, self.file_of)
 
     def options(self, group: str) -> list[str]:
         return [name for name in self.loader.get_group_options(group) if group or name[0] != "_"]

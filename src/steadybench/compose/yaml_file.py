@@ -2,14 +2,22 @@
 
 import codecs
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
-from omegaconf._utils import get_yaml_loader
 
-from steadybench.compose.expansion import MOST_BYTES, MOST_DIGITS, MOST_LEVELS, MOST_REFERENCES, MOST_VALUES
+from steadybench.compose.internals import (
+    MOST_BYTES,
+    MOST_DIGITS,
+    MOST_LEVELS,
+    MOST_REFERENCES,
+    MOST_VALUES,
+    get_yaml_loader,
+)
 from steadybench.core.errors import ConfigError
 
 TAG = "tag:yaml.org,2002:"
@@ -38,59 +46,44 @@ class _PastLimit(yaml.MarkedYAMLError):
     pass
 
 
-class _Size(NamedTuple):
-    values: int = 0
-    characters: int = 0
-    references: int = 0
-
-
 class Loader(get_yaml_loader()):  # type: ignore[misc]
     """OmegaConf's, which reads `1e-5` as a number and refuses a repeated key. It stops at the first limit passed."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._level = self._deepest = 0
-        self._size = _Size()
-        self._anchored: dict[str, tuple[_Size, int]] = {}
+    _level = _values = _characters = _references = 0
 
-    def _count(self, event: Any, size: _Size, levels: int) -> None:
-        self._size = total = _Size(*map(sum, zip(self._size, size, strict=True)))
-        self._deepest = max(self._deepest, self._level + levels)
+    def _count(self, node: yaml.Node | yaml.Event, level: int, mark: Any) -> None:
+        """An event stands for itself, and the node that an alias repeats for all that it holds."""
+        text = node.value if isinstance(node, yaml.ScalarNode | yaml.ScalarEvent) else ""
+        self._values += 1
+        self._characters += len(text)
+        self._references += text.count("${")
+        is_open = isinstance(node, yaml.Node) and node.end_mark is None  # it holds its own alias, and so has no end
         for passed, limit in (
-            (self._deepest > MOST_LEVELS, f"{MOST_LEVELS} levels of nesting"),
-            (total.values > MOST_VALUES, f"{MOST_VALUES:,} keys and values, with aliases expanded"),
-            (total.characters > MOST_BYTES, f"{MOST_BYTES >> 20} MiB, with aliases expanded"),
-            (total.references > MOST_REFERENCES, f"{MOST_REFERENCES} uses of ${{…}}"),
+            (level > MOST_LEVELS or is_open, f"{MOST_LEVELS} levels of nesting"),
+            (self._values > MOST_VALUES, f"{MOST_VALUES:,} keys and values, with aliases expanded"),
+            (self._characters > MOST_BYTES, f"{MOST_BYTES >> 20} MiB, with aliases expanded"),
+            (self._references > MOST_REFERENCES, f"{MOST_REFERENCES} uses of ${{…}}"),
+            ("${" in text and len(text) > _LONGEST_REFERRING, f"{_LONGEST_REFERRING:,} characters around a ${{…}}"),
         ):
             if passed:
-                raise _PastLimit(problem=limit, problem_mark=event.start_mark)
+                raise _PastLimit(problem=limit, problem_mark=mark)
+        for item in node.value if isinstance(node, yaml.CollectionNode) else ():
+            for inner in item if isinstance(item, tuple) else [item]:
+                self._count(inner, level + 1, mark)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
-        if isinstance(event, yaml.AliasEvent):
-            node = super().compose_node(parent, index)
-            # An anchor that is still open holds its own alias, and so has no end.
-            self._count(event, *self._anchored.get(str(event.anchor), (_Size(), MOST_LEVELS + 1)))
-            return node
-        text = getattr(event, "value", "")
-        if "${" in text and len(text) > _LONGEST_REFERRING:
-            limit = f"{_LONGEST_REFERRING:,} characters for a text with ${{…}}"
-            raise _PastLimit(problem=limit, problem_mark=event.start_mark)
-        if len(text) > MOST_DIGITS and not event.style and re.fullmatch(r"[-+]?(0x[\da-fA-F_]+|[\d_:]+)", text):
-            raise _PastLimit(problem=f"{MOST_DIGITS} digits for a number", problem_mark=event.start_mark)
-        if re.fullmatch(r"[“„‘].*[”“’]", text) and not event.style:  # noqa: RUF001
-            raise yaml.MarkedYAMLError(problem="its quotes must be straight ones", problem_mark=event.start_mark)
-        before, deepest_outside, self._deepest = self._size, self._deepest, 0
-        self._count(event, _Size(1, len(text), text.count("${")), int(not isinstance(event, yaml.ScalarEvent)))
+        repeated = self.anchors.get(event.anchor) if isinstance(event, yaml.AliasEvent) else None
+        self._count(repeated or event, self._level, event.start_mark)
         self._level += 1
         node = super().compose_node(parent, index)
         self._level -= 1
-        if event.anchor:
-            size = _Size(*(now - then for now, then in zip(self._size, before, strict=True)))
-            self._anchored[event.anchor] = size, self._deepest - self._level
-        self._deepest = max(self._deepest, deepest_outside)
-        if event.tag and isinstance(node, yaml.ScalarNode):
+        if isinstance(event, yaml.ScalarEvent) and event.tag:
             node.style = "!"  # its type is stated, so nothing is guessed from its spelling
+        if node.tag == f"{TAG}int" and len(node.value) > MOST_DIGITS:
+            raise _PastLimit(problem=f"{MOST_DIGITS} digits for a number", problem_mark=event.start_mark)
+        if isinstance(node, yaml.ScalarNode) and not node.style and re.fullmatch(r"[“„‘].*[”“’]", node.value):  # noqa: RUF001
+            raise yaml.MarkedYAMLError(problem="its quotes must be straight ones", problem_mark=event.start_mark)
         return node
 
 
@@ -167,3 +160,14 @@ def place_in_defaults(path: Path, name: str) -> str | None:
         if str(named.value).rpartition("/")[2] == name:
             return f"{path}, line {entry.start_mark.line + 1}"
     return None
+
+
+@contextmanager
+def placed(find: Callable[[str], str | None]) -> Iterator[None]:
+    """Starts a refusal with the file and line that `find` gives for the key at fault."""
+    try:
+        yield
+    except ConfigError as error:
+        if place := find(error.key or ""):
+            error.args = (f"{place}: {error}",)
+        raise

@@ -1,17 +1,32 @@
-"""How large a config may be. A few lines of aliases, `${…}` or `defaults` can stand for more than fits in memory."""
+"""The private parts of Hydra and OmegaConf that we use. No other module names one.
 
-from collections.abc import Callable, Iterator
+They are needed to read files our own way, to learn which file set a key, and to hold limits: a few lines of aliases,
+`${…}` or `defaults` can stand for more than fits in memory.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from hydra import version
 from hydra._internal import defaults_list
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.default_element import ResultDefault
 from hydra.errors import ConfigCompositionException
-from omegaconf import base
+from omegaconf import DictConfig, base
+from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
 from omegaconf.base import Container
 from omegaconf.grammar_parser import parse
 
 from steadybench.core.errors import ConfigError
+
+__all__ = ["FileConfigSource", "Hydra", "get_omega_conf_dumper", "get_yaml_loader"]
 
 MOST_BYTES = 2**20  # of a file, of what its aliases expand to, and of what `${…}` expands to
 MOST_LEVELS = 32
@@ -22,6 +37,27 @@ MOST_CONFIGS = 200  # that one `defaults` list draws in, however indirectly
 
 # Left alone, OmegaConf spends most of its time parsing a `${…}` again each time that it follows it.
 _parsed = lru_cache(maxsize=1024)(parse)
+_patching = threading.RLock()
+
+
+def register(source: type[FileConfigSource]) -> None:
+    if version.getbase() is version._UNSPECIFIED_:  # the caller may be a Hydra application with a version of its own
+        version.setbase("1.3")
+    SourcesRegistry.instance().register(source)
+
+
+class Loader(ConfigLoaderImpl):
+    merged: list[ResultDefault]  # the configs of the latest composition, in order
+
+    def __init__(self, places: Sequence[str]) -> None:
+        search_path = create_config_search_path(None)
+        for place in reversed(places):
+            search_path.prepend("steadybench", place)
+        super().__init__(search_path)
+
+    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: Any) -> DictConfig:
+        self.merged = defaults
+        return super()._compose_config_from_defaults_list(defaults, repo)
 
 
 @contextmanager
@@ -85,6 +121,7 @@ def bounded() -> Iterator[None]:
     """Counts the steps of Hydra and OmegaConf, which have no limits of their own and no hook for one."""
     meter = _Meter()
     with (
+        _patching,
         _wrapped(Container, "_resolve_interpolation_from_parse_tree", meter.follow),
         _wrapped(base, "parse", lambda original, text: _parsed(text)),
         _wrapped(defaults_list, "_create_defaults_tree_impl", meter.include),
