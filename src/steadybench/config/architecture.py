@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.model import ModelConfig
+from steadybench.config.parallel import ParallelOptions
 from steadybench.config.schema import Section, not_applicable, option
 from steadybench.config.values import at_least, positive
 from steadybench.core.errors import Unsupported
@@ -139,12 +140,12 @@ class ArchitectureConfig(ModelConfig):
                 f"backend.model={backend.model} names a checkpoint, and model={self.name} builds a model from its "
                 "shape. Keep one; model.init_method.path gives this shape the weights in a folder."
             )
-        if getattr(backend, "no_weights", False):
+        if backend.random_weights:
             if self.init_method.path:
                 yield not_applicable("model.init_method.path", "backend.no_weights makes the weights random")
             else:
                 yield not_applicable("backend.no_weights", f"the weights of model={self.name} are random already")
-        engine = getattr(backend, "deepspeed_inference_config", {})
+        engine = backend.deepspeed_inference_config if isinstance(backend, ParallelOptions) else {}
         if self.own_attention and any(engine.get(key) for key in ("replace_with_kernel_inject", "kernel_inject")):
             raise Unsupported(
                 f"DeepSpeed's injected kernels would leave out model.{self.own_attention[0]}. Remove that key, or "

@@ -3,14 +3,11 @@
 import codecs
 import os
 import re
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 from steadybench.config.schema import Section, option
 from steadybench.core.errors import Unsupported
-
-if TYPE_CHECKING:
-    from steadybench.config.experiment import Experiment
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".conll", ".iob", ".bio", ".txt")
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
@@ -117,15 +114,3 @@ class DatasetConfig(Section):
         is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)
         if not os.path.exists(path) and (not is_hub_name or path.lower().endswith((*TABLE_SUFFIXES, ".parquet"))):
             raise Unsupported(f"{self.prefix}path={path} was not found from {os.getcwd()}. Check the path.")
-
-
-def datasets_of(experiment: "Experiment") -> list[DatasetConfig]:
-    """All the data that a point reads."""
-    found = [getattr(group, "dataset", None) for group in (experiment.scenario, experiment.quantization)]
-    if getattr(experiment.scenario, "drift", False):
-        found.append(DatasetConfig(path=getattr(experiment.scenario, "drift_data", None)))
-    return [dataset for dataset in found if isinstance(dataset, DatasetConfig) and dataset.path]
-
-
-def data_sources(experiment: "Experiment") -> list[dict[str, Any]]:
-    return [asdict(dataset) for dataset in datasets_of(experiment)]

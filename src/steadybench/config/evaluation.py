@@ -126,6 +126,5 @@ class EvaluationConfig(ScenarioConfig):
             # Where the user does not say, the model will; until then the metrics speak for it.
             by_metrics = bool(self.metrics and self.metrics[0] in FITTING["values"])
             score_names(task, by_metrics if self.is_regression is None else self.is_regression, self.metrics)
-        calibrates = hasattr(experiment.quantization, "calibration")
-        if self.dataset.calibration_split and not calibrates:
+        if self.dataset.calibration_split and "calibration" not in experiment.quantization.key_names():
             yield not_applicable("scenario.dataset.calibration_split", "only static quantization is calibrated")

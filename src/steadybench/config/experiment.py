@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from steadybench.config import custom, evaluation, llama, onnx, starcoder2, torchrun  # noqa: F401  (each adds its choices)
 from steadybench.config.backend import BackendConfig
+from steadybench.config.dataset import DatasetConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
 from steadybench.config.model import ModelConfig, PretrainedConfig
 from steadybench.config.optimum_benchmark import translate
@@ -108,6 +109,14 @@ class Experiment(Section):
     @property
     def groups(self) -> dict[str, Group]:
         return {name: getattr(self, name) for name in GROUPS}
+
+    @property
+    def datasets(self) -> list[DatasetConfig]:
+        """All the data that the point reads."""
+        found = [*vars(self.scenario).values(), *vars(self.quantization).values()]
+        if isinstance(self.scenario, InferenceConfig) and self.scenario.drift:
+            found.append(DatasetConfig(path=self.scenario.drift_data))
+        return [value for value in found if isinstance(value, DatasetConfig) and value.path]
 
     def resolve(self) -> Iterator[Notice]:
         yield from self.model.resolve_with(self)

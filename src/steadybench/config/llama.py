@@ -4,12 +4,59 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from steadybench.config import rope
 from steadybench.config.architecture import ArchitectureConfig, flag, size, token
 from steadybench.config.schema import option
-from steadybench.config.values import layer_count, positive
-from steadybench.core.errors import Unsupported
+from steadybench.config.values import at_least, coerce, layer_count, one_of, positive
+from steadybench.core.errors import Unsupported, suggest
 from steadybench.core.result import Notice
+
+_ORIGINAL = "original_max_position_embeddings"
+# For each type of `rope_scaling`, the keys that it needs and those that it may have.
+_ROPE_TYPES = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "dynamic": (("factor",), ()),
+    "yarn": (
+        ("factor",),
+        (_ORIGINAL, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+    "longrope": (("short_factor", "long_factor"), (_ORIGINAL, "factor", "attention_factor")),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL), ()),
+}
+_KINDS: dict[str, Any] = {_ORIGINAL: int, "truncate": bool, "short_factor": list[float], "long_factor": list[float]}
+
+
+def _rope_value(key: str, given: Any) -> Any:
+    try:
+        value = coerce(given, _KINDS.get(key, float))
+        for number in () if isinstance(value, bool) else value if isinstance(value, list) else [value]:
+            (at_least(1) if key == "factor" else positive)(number)
+    except ValueError as error:
+        raise ValueError(f"Its {key} is wrong. {error}") from None
+    return value
+
+
+def _rope_scaling(given: dict[str, Any]) -> dict[str, Any] | None:
+    """transformers only logs a wrong key or value here, and goes on. Older files say `type` for `rope_type`."""
+    settings = {key: value for key, value in given.items() if value is not None}
+    if not settings:
+        return None
+    names = {str(settings.pop(key)) for key in ("rope_type", "type") if key in settings}
+    if len(names) != 1:
+        raise ValueError(f"It needs one rope_type: {', '.join(_ROPE_TYPES)}.")
+    name = one_of(*_ROPE_TYPES)(names.pop())
+    needed, optional = _ROPE_TYPES[name]
+    for key in settings:
+        if key not in (*needed, *optional):
+            raise ValueError(
+                f"The type {name} has no key {key}. {suggest(key, ['rope_type', *needed, *optional], 'keys')}"
+            )
+    if missing := [key for key in needed if key not in settings]:
+        raise ValueError(f"The type {name} needs {' and '.join(missing)} too.")
+    checked = {key: _rope_value(key, value) for key, value in settings.items()}
+    if name == "llama3" and checked["high_freq_factor"] <= checked["low_freq_factor"]:
+        raise ValueError("Its high_freq_factor must be above its low_freq_factor.")
+    return {"rope_type": name, **checked}
 
 
 @dataclass(kw_only=True)
@@ -32,7 +79,7 @@ class LlamaConfig(ArchitectureConfig):
     rms_norm_eps: float = option(1e-6, "Added to the variance in each norm.", positive)
     rope_theta: float = option(10000.0, "The base of the rotary embeddings.", positive)
     rope_scaling: dict[str, Any] | None = option(
-        None, "A `rope_type` (`linear`, `dynamic`, `yarn`, `longrope` or `llama3`) and its keys.", rope.rope_scaling
+        None, "A `rope_type` (`linear`, `dynamic`, `yarn`, `longrope` or `llama3`) and its keys.", _rope_scaling
     )
     rope_interleaved: bool = option(False, "Rotate each head's neighbouring numbers, and not its two halves.")
     attention_bias: bool = option(False, "Give the four attention projections a bias.")

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.dataset import local_path
-from steadybench.config.schema import Group, Role, not_applicable, option
-from steadybench.config.shapes import InputShapes
-from steadybench.config.values import at_least, coerce, one_of
+from steadybench.config.schema import Group, Role, Section, not_applicable, option
+from steadybench.config.values import at_least, coerce, one_of, positive, share
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.core.result import Notice
 
@@ -42,6 +41,36 @@ def refuse_random_weights(experiment: "Experiment", what: str) -> None:
         raise Unsupported(
             f"{what} needs trained weights, and {setting} gives random ones. Use a checkpoint's weights instead."
         )
+
+
+@dataclass(kw_only=True)
+class InputShapes(Section):
+    """The size of the random inputs. One that is left unset comes from the task and the model."""
+
+    prefix: ClassVar[str] = "scenario.input_shapes."
+
+    batch_size: int = option(1, "Samples in one call.", at_least(1))
+    sequence_length: int | None = option(
+        None,
+        "Text tokens in a row, padding included: 32 for a task that generates, else 128, within the model's context.",
+        at_least(1),
+    )
+    padding: float = option(0.0, "The share of the batch's positions that is padding, for text or audio.", share)
+    decoder_sequence_length: int | None = option(
+        None, "Decoder tokens in a forward call of an encoder-decoder. `sequence_length` by default.", at_least(1)
+    )
+    num_choices: int | None = option(None, "Answers to each multiple-choice question. 4 by default.", at_least(1))
+    height: int | None = option(None, "Of an image, in pixels. The processor's or the model's by default.", at_least(1))
+    width: int | None = option(None, "Of an image, in pixels. The processor's or the model's by default.", at_least(1))
+    num_channels: int | None = option(None, "Of an image. If set, a model with another number is refused.", at_least(1))
+    num_images: int | None = option(
+        None, "Images in each prompt of a vision-language model. 1 by default.", at_least(1)
+    )
+    audio_seconds: float | None = option(None, "The length of a clip: 10, or the model's fixed length.", positive)
+    nb_max_frames: int | None = option(None, "The length of a clip in spectrogram frames instead.", at_least(1))
+    feature_size: int | None = option(
+        None, "Numbers in a spectrogram frame. If set, a model with another number is refused.", at_least(1)
+    )
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from steadybench.config.architecture import ArchitectureConfig, flag, size, token
 from steadybench.config.schema import not_applicable, option
-from steadybench.config.values import layer_count, positive
+from steadybench.config.values import layer_count, positive, share
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.core.result import Notice
 
@@ -24,14 +24,8 @@ _ONLY_THE_DEFAULT = {
 }
 
 
-def _share(value: float) -> float:
-    if not 0 <= value < 1:
-        raise ValueError("It must be 0 or more, and below 1.")
-    return value
-
-
 def _dropout(where: str) -> Any:
-    return option(0.1, f"Dropout {where}. It acts only with `backend.eval_mode=false`.", _share)
+    return option(0.1, f"Dropout {where}. It acts only with `backend.eval_mode=false`.", share)
 
 
 @dataclass(kw_only=True)

@@ -148,12 +148,12 @@ class TorchrunConfig(ProcessConfig):
                 f"launcher=torchrun gives each rank its own GPU, so backend.device={backend.device} cannot hold. "
                 "Use backend.device=cuda, and choose the GPUs with backend.device_ids."
             )
-        if getattr(backend, "device_map", None) is not None and self.nproc_per_node > 1:
+        if backend.placement is not None and self.nproc_per_node > 1:
             raise Unsupported(
                 "backend.device_map would put every rank's model on the same devices. Remove it, or use "
                 "launcher=process."
             )
-        if self.world_size > 1 and not getattr(backend, "splits_model", False):
+        if self.world_size > 1 and not backend.splits_model:
             yield {
                 "code": "replicas",
                 "message": f"Each of the {self.world_size} ranks ran a whole copy of the model, and the figures are "

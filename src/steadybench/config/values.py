@@ -93,6 +93,12 @@ def at_least(minimum: float) -> Callable[[Any], Any]:
     return parse
 
 
+def share(value: float) -> float:
+    if not 0 <= value < 1:
+        raise ValueError("It is a share: 0 or more, and below 1.")
+    return value
+
+
 def layer_count(value: int) -> int:
     """Each layer is an object to build, even where it gets no weights."""
     if not 1 <= value <= MOST_LAYERS:

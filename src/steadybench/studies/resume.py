@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-from steadybench.config.dataset import data_sources
 from steadybench.config.experiment import Experiment
 from steadybench.core import store
 from steadybench.core.errors import PointFailure, StoreError
@@ -50,7 +49,7 @@ class Resume:
         """Asked of a worker, since `launcher.python` and the rest decide what it sees, and once for all like points."""
         backend = experiment.backend
         names = [value for value in asdict(backend).values() if isinstance(value, str | list | dict)]  # of files, say
-        key = repr([experiment.launcher, experiment.model, names, backend.random_weights, data_sources(experiment)])
+        key = repr([experiment.launcher, experiment.model, names, backend.random_weights, experiment.datasets])
         if key not in self._surroundings:
             try:
                 job = "steadybench.launchers.worker.surroundings"

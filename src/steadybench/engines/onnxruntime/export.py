@@ -11,8 +11,8 @@ import torch
 from transformers import masking_utils
 
 from steadybench.config.onnx import NEWEST_OPSET, OnnxRuntimeConfig
+from steadybench.config.scenario import InputShapes
 from steadybench.config.schema import locate
-from steadybench.config.shapes import InputShapes
 from steadybench.core import swap
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.onnxruntime import artifacts, graph, sessions

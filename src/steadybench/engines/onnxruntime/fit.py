@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
+from steadybench.config.scenario import InputShapes
 from steadybench.config.schema import locate
-from steadybench.config.shapes import InputShapes
 from steadybench.core.errors import missing_package
 from steadybench.hf.tasks.inputs import InputMaker
 from steadybench.hf.tasks.registry import choose_task

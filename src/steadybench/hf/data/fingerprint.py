@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from steadybench.config.dataset import DatasetConfig, datasets_of
+from steadybench.config.dataset import DatasetConfig
 from steadybench.core.errors import Unsupported
 from steadybench.hf.data import splits
 from steadybench.measure.session import Session
@@ -43,5 +43,5 @@ def fingerprint(dataset: DatasetConfig) -> str:
 
 def of_experiment(session: Session) -> str | None:
     """Of all the data that a point reads; None if it reads none."""
-    found = [fingerprint(dataset) for dataset in datasets_of(session.experiment)]
+    found = [fingerprint(dataset) for dataset in session.experiment.datasets]
     return digest(found) if found else None

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from steadybench.config.scenario import InputShapes
 from steadybench.config.schema import locate
-from steadybench.config.shapes import InputShapes
 from steadybench.config.tasks import Task
 from steadybench.core.errors import Unsupported
 from steadybench.hf.models.source import Source
