@@ -6,7 +6,7 @@ import pytest
 from support.commands import QUICK, warning
 
 from steadybench.core import store
-from steadybench.engines.pytorch import profile
+from steadybench.measure import turns
 from steadybench.views.html.detail import detail
 
 PROFILED = (*QUICK, "scenario.profile=true", "scenario.efficiency=false")
@@ -38,7 +38,7 @@ def test_a_profiler_that_fails_costs_no_samples(bench, bert, monkeypatch):
     def broken(**_):
         raise RuntimeError("no counters")
 
-    monkeypatch.setattr(profile, "profile", broken)
+    monkeypatch.setattr(turns, "profile", broken)
     run = bench(f"backend.model={bert}", "launcher=inline", "scenario.memory=false", *PROFILED)
     assert "no counters" in warning(run.ok, "no_profile") and not traces(run)
 
