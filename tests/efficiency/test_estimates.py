@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from support import sizes, zoo
 
 from steadybench.hf.models import census
@@ -144,3 +145,15 @@ def test_a_config_with_no_dtype_is_a_stated_assumption(saved, tmp_path):
     assert not sizes.estimate(model).caveats
     zoo.edit_json(tmp_path / "llama" / "config.json", dtype=None)
     assert "float32 is assumed" in sizes.estimate(model).caveats[0]
+
+
+def test_the_users_own_code_is_not_run_for_an_estimate(tmp_path):
+    (tmp_path / "mine.py").write_text("def make():\n    raise SystemExit\n")
+    found = sizes.estimate("model=custom", f"model.factory={tmp_path}/mine.py:make")
+    assert found.weights is None and "your own code" in found.unknown["weights"]
+
+
+def test_a_checkpoints_hybrid_cache_is_sized_as_the_dynamic_one_that_it_is(live, saved, tmp_path):
+    words = (saved("mistral", sliding_window=8), "scenario.new_tokens=2")
+    transformers.GenerationConfig(cache_implementation="hybrid").save_pretrained(tmp_path / "mistral")
+    assert sizes.estimate(*words).cache == sizes.cache_bytes(live(*words))
