@@ -15,6 +15,16 @@ TOKEN = "hf_NotARealToken9876543210"
 ENDLESS = "scenario.iterations=100000"
 LONG = "scenario.iterations=100"
 WHOLE_NODE = "hydra.launcher.cpus_per_task=4"
+CODE = """
+import os, time
+
+def make(n=0):
+    def call():
+        with open("journal", "a") as journal:
+            print(os.getpid(), file=journal)
+        time.sleep(0.1)
+    return call
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +36,10 @@ def slurm():
 class Sweep:
     """A command in progress. Each call of its model takes 0.1 s, and notes its process in a journal."""
 
-    def __init__(self, slurm, folder, model, overrides):
+    def __init__(self, slurm, folder, overrides):
         self._slurm, self._folder = slurm, folder
+        (folder / "work.py").write_text(CODE)
+        model = ("model=custom", "backend=python", "model.factory=work.py:make")
         words = [BENCH, "-m", "hydra/launcher=submitit_slurm", *model, *QUICK, *overrides, "output_dir=out"]
         with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
             self.process = subprocess.Popen(words, cwd=folder, env=slurm.env, stdout=out, stderr=err)
@@ -37,7 +49,7 @@ class Sweep:
 
     def calls(self):
         journal = self._folder / "journal"
-        return [json.loads(line)["pid"] for line in journal.read_text().split("\n")[:-1]] if journal.exists() else []
+        return journal.read_text().split() if journal.exists() else []
 
     def measuring(self):
         """The job, once it is past its warm-up."""
@@ -51,13 +63,11 @@ class Sweep:
 
 
 @pytest.fixture
-def sweep(slurm, known, tmp_path):
-    model = [*known, "scenario.method=forward", "model.overrides.prefill_seconds=0.1"]
-    model.append(f"model.overrides.journal={tmp_path / 'journal'}")
+def sweep(slurm, tmp_path):
     started = []
 
     def start(*overrides):
-        started.append(Sweep(slurm, tmp_path, model, overrides))
+        started.append(Sweep(slurm, tmp_path, overrides))
         return started[-1]
 
     yield start
@@ -75,21 +85,21 @@ def stored(outcome):
 
 def test_a_sweep_is_one_array_and_resume_measures_only_what_is_new(slurm, sweep, tmp_path):
     secret = f"launcher.env.MY_TOKEN={TOKEN}"
-    first = sweep(secret, "backend.seed=1,2", "hydra.launcher.name=whole")
+    first = sweep(secret, "model.kwargs.n=1,2", "hydra.launcher.name=whole")
     run = first.ended()
     assert run.code == 0 and "2 points (2 ok)" in run.out, run.err
     jobs = slurm("squeue", "--states=all", "--name=whole", "--noheader", "--format=%F %T").splitlines()
     assert len(jobs) == 2 and len(set(jobs)) == 1 and jobs[0].endswith("COMPLETED")
 
-    run = sweep(secret, "backend.seed=1,2,3", "resume=true", "hydra.launcher.name=seed${backend.seed}").ended()
+    run = sweep(secret, "model.kwargs.n=1,2,3", "resume=true", "hydra.launcher.name=n${model.kwargs.n}").ended()
     assert run.code == 0 and "3 points (3 ok)" in run.out, run.err
     assert stored(run) == ["ok"] * 3 and len(set(first.calls())) == 3
-    assert {"seed1", "seed2", "seed3"} <= set(slurm("squeue", "--states=all", "--format=%j").split())
+    assert {"n1", "n2", "n3"} <= set(slurm("squeue", "--states=all", "--format=%j").split())
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
 def test_cancelled_jobs_are_rows_whether_they_ran_or_waited(slurm, sweep):
-    started = sweep(ENDLESS, WHOLE_NODE, "backend.seed=1,2")
+    started = sweep(ENDLESS, WHOLE_NODE, "model.kwargs.n=1,2")
     slurm("scancel", started.measuring().partition("_")[0])
     run = started.ended()
     assert (run.code, stored(run)) == (1, ["crashed", "crashed"])
@@ -141,17 +151,26 @@ def test_a_job_that_preemption_requeues_gives_its_result(slurm, sweep):
 
 
 def test_the_time_limit_gives_a_timeout_with_submitits_warning_and_without(sweep):
-    """The seeds stand for the seconds of warning. Slurm's shortest limit is a minute."""
-    limit = ("hydra.launcher.timeout_min=1", "hydra.launcher.signal_delay_s=${backend.seed}")
-    run = sweep(ENDLESS, *limit, "backend.seed=0,20", "launcher.share_device=true").ended()
+    """`n` is the seconds of warning. Slurm's shortest limit is a minute."""
+    limit = ("hydra.launcher.timeout_min=1", "hydra.launcher.signal_delay_s=${model.kwargs.n}")
+    run = sweep(ENDLESS, *limit, "model.kwargs.n=0,20", "launcher.share_device=true").ended()
     assert (run.code, stored(run)) == (1, ["timeout", "timeout"]), run.out
     warned, ended = (result["error"]["message"] for result in run.results)
     assert "warning" in warned and "ended as TIMEOUT" in ended
     assert "hydra.launcher.timeout_min" in warned and "hydra.launcher.timeout_min" in ended
 
 
+def test_a_job_that_may_pass_its_time_limit_is_requeued(slurm, sweep):
+    limit = ("hydra.launcher.timeout_min=1", "hydra.launcher.signal_delay_s=55", "hydra.launcher.max_num_timeout=1")
+    started = sweep(ENDLESS, *limit)
+    job = started.measuring()
+    run = started.ended()
+    assert (run.code, stored(run)) == (1, ["timeout"]) and "warning" in run.result["error"]["message"], run.err
+    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+
+
 def test_an_interrupt_cancels_the_jobs(slurm, sweep):
-    started = sweep(ENDLESS, WHOLE_NODE, "backend.seed=1,2")
+    started = sweep(ENDLESS, WHOLE_NODE, "model.kwargs.n=1,2")
     started.measuring()
     started.process.send_signal(signal.SIGTERM)
     run = started.ended()

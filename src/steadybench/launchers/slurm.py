@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,10 +77,11 @@ class Job:
     _working: bool = False
 
     def __call__(self) -> None:
+        from submitit import JobEnvironment
         from submitit.core.utils import UncompletedJobError
 
-        for number in (signal.SIGCONT, signal.SIGTERM):
-            signal.signal(number, self._signalled)
+        for number in (signal.SIGCONT, signal.SIGTERM, signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]):
+            signal.signal(number, partial(self._signalled, signal.getsignal(number)))
         for name, value in self.variables.items():
             if value is None:
                 del os.environ[name]
@@ -105,8 +107,10 @@ class Job:
             self._working = False
         return True
 
-    def _signalled(self, number: int, frame: object) -> None:
+    def _signalled(self, submitits_handler: Any, number: int, frame: object) -> None:
+        """Slurm sends a SIGCONT with each other signal, and it must not cut the handling of that one short."""
         working, self._working = self._working, False
+        submitits_handler(number, frame)  # at the warning of the time limit, it requeues the job or raises
         if number == signal.SIGTERM and not _is_running():
             os._exit(128 + number)  # with no report, the job's state says what happened
         if working:
