@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from steadybench.config.backend import BackendConfig
     from steadybench.config.schema import option
     from steadybench.core.result import Result
-    from steadybench.measure.engine import Engine, Workload
+    from steadybench.measure.engine import Engine, Subject, Workload
 
 __all__ = [
     "BackendConfig",
@@ -21,6 +21,7 @@ __all__ = [
     "Result",
     "SteadybenchError",
     "StoreError",
+    "Subject",
     "Unsupported",
     "Verdict",
     "Workload",
@@ -35,7 +36,7 @@ __all__ = [
 ]
 # Each is imported on first use. Workers import this package too, perhaps in an environment that has no Hydra.
 _HOMES = {"BackendConfig": "config.backend", "option": "config.schema", "Result": "core.result"}
-_HOMES |= dict.fromkeys(("Engine", "Workload"), "measure.engine")
+_HOMES |= dict.fromkeys(("Engine", "Subject", "Workload"), "measure.engine")
 
 
 def _require_posix() -> None:
