@@ -5,6 +5,7 @@ import torch
 import transformers
 from support import encoders, models
 from support.commands import warning
+from support.mock_hub import MockHub
 from support.started import FORWARD, SHORT, effective, said
 
 from steadybench.engines.pytorch import fused_encoder
@@ -34,11 +35,22 @@ def test_autocast(on_gpu, llama, asked, name):
     assert effective(scenario)["autocast"] == name
 
 
+def test_a_local_model_asks_no_hub_for_kernels(on_gpu, llama, monkeypatch):
+    with MockHub() as hub:
+        hub.faults = {"": 429}
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        scenario = on_gpu(llama, FORWARD)
+        assert effective(scenario)["kernels"] == [] and not scenario.engine.base.use_kernels and not hub.requests
+        hub.shutdown()
+
+
 @pytest.mark.parametrize(("choice", "most"), [("bnb_8bit", 0.53), ("bnb_4bit", 0.3), ("bnb_nf4", 0.3)])
 def test_bitsandbytes_shrinks_what_the_gpu_holds(bench_gpu, on_gpu, wide, llama, choice, most):
     result = bench_gpu(wide, f"quantization={choice}", "scenario.new_tokens=4").ok
     half, metrics = 2 * result["effective"]["parameters"], result["metrics"]
     assert result["effective"]["quantized_modules"] == 14 and not warning(result, "compute_dtype_differs")
+    assert result["effective"]["compute_dtype"] == ("int8" if choice == "bnb_8bit" else "float16")
     assert 0.25 * half < metrics["memory.weights"]["value"] < most * half
     expected = on_gpu(llama, FORWARD).call().logits
     assert 1e-3 < error(on_gpu(llama, FORWARD, f"quantization={choice}").call().logits, expected) < 0.4
