@@ -6,6 +6,7 @@ from typing import Any
 
 from steadybench.config.run_file import shape_label
 from steadybench.core.metrics import SHARES, definition
+from steadybench.studies.tradeoff.sides import CONTRAST
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.notices import of_point
@@ -79,7 +80,7 @@ def _setting(data: dict[str, Any]) -> Document:
     features = ", ".join(feature for feature in cpu["features"] if feature in _INT8_FEATURES)
     return [
         Line(f"{data['task']} · {units.counted(count, 'example')} of {source}"),
-        Line(f"PyTorch float32, against ONNX Runtime with {data['quantization_approach']} int8 in {layers}"),
+        Line(f"{CONTRAST} with {data['quantization_approach']} int8 in {layers}"),
         Line(f"{cpu['model']} ({features})" if features else cpu["model"], tag="CPU"),
     ]
 

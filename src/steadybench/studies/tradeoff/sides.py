@@ -16,6 +16,7 @@ from steadybench.core.errors import Unsupported
 
 OPTIMIZED = "optimized"
 SIDES = (BASELINE, OPTIMIZED)
+CONTRAST = "PyTorch float32, against ONNX Runtime"
 Sides = dict[str, Experiment]
 
 _SAME_NAME = {
