@@ -39,6 +39,7 @@ class Contract:
 
     def start(self, *overrides):
         """A real worker. A refusal is a PointFailure, whether the config or the worker gives it."""
+        os.environ.pop("PYTEST_CURRENT_TEST", None)  # the environment is part of a fork server's identity
         line = [*self.line, *QUICK, "scenario.efficiency=false"]
         if not any("method" in override for override in overrides):
             line.append(f"scenario.method={min(self.methods)}")
@@ -70,7 +71,6 @@ def choices(tmp_path_factory):
 @pytest.fixture(params=ENGINES)
 def engine(request, choices, bert, shared_launcher, monkeypatch):
     line, methods = ENGINES[request.param]
-    monkeypatch.delenv("PYTEST_CURRENT_TEST", raising=False)
     monkeypatch.syspath_prepend(EXAMPLE)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(TESTS), str(EXAMPLE), os.environ.get("PYTHONPATH", "")]))
     return Contract(line.replace("{bert}", str(bert)).split(), methods, choices, shared_launcher)
@@ -100,7 +100,7 @@ def test_it_takes_turns_and_computes_the_same_in_each_process(engine):
             assert begun["pids"] and all(map(psutil.pid_exists, begun["pids"]))
             for calls in (2, 3):
                 worker.ask(f"{TURNS}.burst", calls=calls)
-            (ended,) = worker.ask(f"{TURNS}.finish", with_output=True)
+            (ended,) = worker.ask(f"{TURNS}.finish", with_output=True, with_work=False)
         assert len(ended["record"]["calls"]) == 5
         outputs.append(ended["output"])
     assert outputs[0] == outputs[1]

@@ -18,7 +18,7 @@ from rich.text import Text
 class Line:
     text: str = ""
     style: str = ""  # a rich style, for the tag if there is one
-    tag: str = ""  # a word in front, such as "warning"
+    tag: str = ""  # a word in front, such as "warning". Only then are further lines kept, as for a traceback
 
 
 @dataclass
@@ -58,7 +58,8 @@ def _lines(document: Document, width: int | None) -> Iterator[Text]:
         if isinstance(block, Table):
             yield from _table_lines(block)
         elif block.tag:
-            text = f"{block.tag}: {printable(block.text)}"
+            first, *verbatim = map(printable, block.text.split("\n"))
+            text = f"{block.tag}: {first}"
             if width:
                 text = textwrap.fill(
                     text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
@@ -66,6 +67,7 @@ def _lines(document: Document, width: int | None) -> Iterator[Text]:
             line = Text(text)
             line.stylize(block.style, 0, len(block.tag) + 1)
             yield line
+            yield from (Text(f"  {part}") for part in verbatim)
         else:
             yield Text(printable(block.text), block.style)
 
@@ -99,7 +101,9 @@ def markdown(document: Document) -> str:
             rows = [map(_escaped, block.headers), rule, *(map(_escaped, row) for row in block.rows)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
         elif block.tag:
-            blocks.append(f"**{_escaped(block.tag)}:** {_escaped(block.text)}")
+            first, *verbatim = block.text.split("\n")
+            blocks.append(f"**{_escaped(block.tag)}:** {_escaped(first)}")
+            blocks += ["\n".join(f"    {printable(part)}" for part in verbatim)] * bool(verbatim)
         elif block.text:
             blocks.append(f"**{_escaped(block.text)}**" if "bold" in block.style else _escaped(block.text))
     return "\n\n".join(blocks) + "\n"
