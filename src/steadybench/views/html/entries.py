@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from steadybench.analysis.metrics import bounds
 from steadybench.analysis.rows import Figure, Row, varying_keys
+from steadybench.config.experiment import role_of
+from steadybench.config.schema import Role
 from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import Result
 from steadybench.views import units
@@ -17,14 +19,13 @@ from steadybench.views.sweep import setting_text, short_names
 
 LATENCY = "latency"  # that of the point's own method
 _MODEL = re.compile(r"model\..*|backend\.model_kwargs\.(?!trust_remote_code).*")
-# The rest of a scenario's keys only say how long, and how, to measure.
-_INPUTS = re.compile(
-    r"machine|backend\.task|scenario\.(?!(trials|warmup_runs|iterations|duration|latency|memory|efficiency|profile"
-    r"|energy|drift|metrics)$).*"
-)
 _AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.input_shapes.")
 
 Key = TypeVar("Key")
+
+
+def _is_input(key: str) -> bool:
+    return key in ("machine", "backend.task") or (key.startswith("scenario.") and role_of(key) is Role.IDENTITY)
 
 
 def label_of(name: str) -> str:
@@ -50,7 +51,7 @@ class Work(NamedTuple):
         settings, effective = result.settings, result.effective
         shapes = dict(effective.get("input_shapes") or {})
         batch = shapes.pop("batch_size", None)
-        asked = {k: v for k, v in settings.items() if _INPUTS.fullmatch(k) and not k.startswith(_AS_RAN)}
+        asked = {k: v for k, v in settings.items() if _is_input(k) and not k.startswith(_AS_RAN)}
         ran = [effective.get(key) for key in ("task", "method", "new_tokens")]
         model = {key: value for key, value in settings.items() if _MODEL.fullmatch(key)}
         return cls(text(model), text([asked, shapes, ran, machine]), max(1, int(batch or 1)))
@@ -130,7 +131,7 @@ class Points:
         _tell_apart(entries)
         _share_scores(entries)
         keys = varying_keys([entry.row for entry in entries])
-        self.work_keys = [key for key in keys if _MODEL.fullmatch(key) or _INPUTS.fullmatch(key)]
+        self.work_keys = [key for key in keys if _MODEL.fullmatch(key) or _is_input(key)]
         self.keys = [*self.work_keys, *(key for key in keys if key not in self.work_keys)]
         self.names = dict(zip(self.keys, short_names(self.keys), strict=True))
         self.all = list(entries)
