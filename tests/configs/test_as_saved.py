@@ -205,3 +205,15 @@ def test_a_variable_is_the_text_as_typed(tmp_path, text):
     lines = [f"launcher.env.A={text}", f"launcher.env.B={text},x", f"launcher={{env:{{C:{text},D:null}}}}"]
     swept = f"hydra: {{sweeper: {{params: {{launcher.env.E: {text}}}}}}}\n"
     assert variables(swept, *lines) == {**dict.fromkeys("ABCE", text), "D": None}
+
+
+def test_a_factory_is_found_beside_its_config_and_gets_quoted_text_as_text(tmp_path):
+    file = save(tmp_path / "own.py", "")
+    text = "defaults: [model: custom]\nmodel: {factory: 'own.py:make', kwargs: {mode: 'off', n: '8', dtype: fp16}}\n"
+    model = Composer(save(tmp_path / "run.yaml", text)).experiment([]).model
+    assert (model.factory, model.kwargs) == (f"{file}:make", {"mode": "off", "n": "8", "dtype": "fp16"})
+
+
+def test_a_markdown_fence_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"line 1: .*Markdown"):
+        read_yaml(save(tmp_path / "run.yaml", "```yaml\nname: a\n```\n"))

@@ -14,7 +14,7 @@ import yaml
 from steadybench.compose.yaml_file import TAG, Loader
 from steadybench.config.values import canonical_dtype
 
-_ARGUMENTS = re.compile(r"(?!model_config).*_(kwargs|configs?|scaling)|overrides|kwargs")
+_ARGUMENTS = re.compile(r"(?!model_config).*_(kwargs|configs?|scaling)|overrides")
 _TEXT = re.compile(
     r"model|processor|(.*_)?(name|revision|(?<!per_)token|(sub)?dir|path|subfolder|variant|text|prompt|modules)"
 )
@@ -30,7 +30,7 @@ def is_path_key(key: str) -> bool:
 
 
 def in_free_map(keys: Sequence[str]) -> bool:
-    return any(key in _VARIABLES or _ARGUMENTS.fullmatch(key) for key in keys)
+    return any(key in (*_VARIABLES, "kwargs") or _ARGUMENTS.fullmatch(key) for key in keys)
 
 
 def is_variable(keys: Sequence[str]) -> bool:
@@ -75,6 +75,9 @@ def _scalar(node: yaml.ScalarNode, keys: tuple[str, ...], folder: Path) -> tuple
         return f"{TAG}str", text
     if re.fullmatch(r"0\d+", text) and tag == f"{TAG}int":  # YAML 1.1 would take it for octal
         return tag, text.lstrip("0") or "0"
+    if key == "factory" and ".py:" in text:
+        file, _, name = text.rpartition(":")
+        return tag, f"{_beside(file, folder)}:{name}"
     if text.startswith("~/") or (text.startswith("~") and is_path_key(key)):
         return tag, os.path.expanduser(text) if tag == f"{TAG}str" else text
     return tag, _beside(text, folder) if tag == f"{TAG}str" and text and is_path_key(key) else text

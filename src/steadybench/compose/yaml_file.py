@@ -104,6 +104,8 @@ def _explained(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
         advice = " Put a path with backslashes in single quotes."
     elif "\\t" in str(error.problem):
         advice = " Use spaces, not tabs."
+    elif "'`'" in str(error.problem):
+        advice = " If it was copied from Markdown, remove the ``` lines."
     elif error.context_mark and error.context_mark.line != error.problem_mark.line:
         advice = f" It was found {error.context} that starts on line {error.context_mark.line + 1}."
     return ConfigError(f"{place}: this is not valid YAML: {error.problem}.{advice}")
