@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from support.commands import QUICK
@@ -166,3 +169,10 @@ def test_an_override_that_cannot_be_read_repeats_no_secret(bench, words):
     run = bench("backend.model=a/b", *words)
     assert run.code == 2
     assert_hidden(run, "ame77")
+
+
+def test_a_token_among_the_shells_variables_is_removed_from_logs():
+    script = "from steadybench.core import redact; print(redact.scrub('with Zq81x93Kd0aaBB77 for pytorch'))"
+    variables = os.environ | {"OPENAI_API_KEY": "Zq81x93Kd0aaBB77", "OTHER_TOKEN": "pytorch"}
+    done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=True)
+    assert done.stdout == "with <redacted> for pytorch\n"

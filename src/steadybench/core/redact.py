@@ -75,7 +75,7 @@ def looks_random(text: str) -> bool:
 
 def _could_be_a_word(text: str) -> bool:
     """Such as `generate`, `bnb_nf4` or `2.11.0`, and unlike what a generator of secrets makes."""
-    return bool(_ORDINARY.fullmatch(text))
+    return bool(_ORDINARY.fullmatch(text)) and len(re.findall(r"[A-Z]+|\d+", text)) <= 3
 
 
 def _assigned(text: str) -> Iterator[tuple[int, int]]:
