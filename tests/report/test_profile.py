@@ -35,7 +35,7 @@ def test_one_call_is_traced_and_an_older_trace_is_kept(bench, bert):
 
 
 def test_a_profiler_that_fails_costs_no_samples(bench, bert, monkeypatch):
-    def broken(**_):
+    def broken(session, **_):
         raise RuntimeError("no counters")
 
     monkeypatch.setattr(turns, "profile", broken)

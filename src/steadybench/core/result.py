@@ -13,6 +13,7 @@ from steadybench.core.errors import StoreError
 SCHEMA_VERSION = 1
 STATUSES = ("ok", "unsupported", "out_of_memory", "timeout", "crashed", "error")
 LATENCIES = ("generate.latency", "forward.latency")  # of a whole call; a point has at most one
+_TIMED = ("forward.", "generate.", "decode.")  # the metrics of timed calls, which are all above zero
 
 
 class Metric(TypedDict, total=False):
@@ -210,7 +211,7 @@ def require_shape(data: Any, shape: Any, place: str = "") -> None:
 def _is_possible(name: str, metric: Metric, trials: int) -> bool:
     if not {"unit", "value"} <= metric.keys() or len(metric.get("interval", (0, 0))) != 2:
         return False
-    times = [metric["value"], *metric.get("trial_values", ())] if name in LATENCIES else []
+    times = [metric["value"], *metric.get("trial_values", ())] if name.startswith(_TIMED) else []
     return all(time is None or time > 0 for time in times) and not 0 < trials < len(metric.get("trial_values", ()))
 
 
@@ -231,8 +232,8 @@ def require_whole(trials: list[Trial]) -> None:
     for ranks in (trial["ranks"] for trial in trials if trial["status"] == "ok"):
         if len({len(rank["calls"]) for rank in ranks}) != 1:
             raise StoreError("it is damaged: a trial lacks ranks, or some of their calls")
-        if any(call["latency"] <= 0 for rank in ranks for call in rank["calls"]):
-            raise StoreError("it is damaged: a call took no time")
+        if any(min([call["latency"], *call.get("token_times", ())]) <= 0 for rank in ranks for call in rank["calls"]):
+            raise StoreError("it is damaged: a call or a token took no time")
 
 
 @dataclass(kw_only=True)
