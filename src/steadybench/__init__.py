@@ -1,9 +1,9 @@
 """Benchmarks and regression gates for models. The names in `__all__` are the whole public API."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
+from steadybench.core import errors
 from steadybench.core.errors import ConfigError, SteadybenchError, StoreError, Unsupported
 from steadybench.core.version import __version__
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from steadybench.config.backend import BackendConfig
     from steadybench.config.schema import option
     from steadybench.core.result import Result
-    from steadybench.measure.engine import Engine, Subject, Workload
+    from steadybench.measure.engine import Engine, Workload
 
 __all__ = [
     "BackendConfig",
@@ -21,7 +21,6 @@ __all__ = [
     "Result",
     "SteadybenchError",
     "StoreError",
-    "Subject",
     "Unsupported",
     "Verdict",
     "Workload",
@@ -36,19 +35,13 @@ __all__ = [
 ]
 # Each is imported on first use. Workers import this package too, perhaps in an environment that has no Hydra.
 _HOMES = {"BackendConfig": "config.backend", "option": "config.schema", "Result": "core.result"}
-_HOMES |= dict.fromkeys(("Engine", "Subject", "Workload"), "measure.engine")
-
-
-def _require_posix() -> None:
-    """Before any import that Windows lacks."""
-    if sys.platform.startswith("win"):
-        raise Unsupported("steadybench runs on Linux and macOS. On Windows, run it in WSL.")
+_HOMES |= dict.fromkeys(("Engine", "Workload"), "measure.engine")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'steadybench' has no attribute {name!r}")
-    _require_posix()
+    errors.require_posix()
     return getattr(importlib.import_module(f"steadybench.{_HOMES.get(name, 'api')}"), name)
 
 

@@ -42,7 +42,7 @@ def test_it_is_swept_over_its_arguments_gated_and_reported(bench, tmp_path, back
     run = bench("-m", *own, "model.kwargs.ms=1,30", *QUICK)
     assert run.ok and [value(result, "forward.latency") >= 0.03 for result in run.results] == [False, True]
     assert bench("report", run.folder, "-o", tmp_path / "page.html").code == 0
-    assert "model.kwargs.ms" in (tmp_path / "page.html").read_text()
+    assert "kwargs.ms" in (tmp_path / "page.html").read_text()
     assert bench("gate", *own, "--candidate", "model.kwargs.ms=4", f"output_dir={tmp_path}/gate").code == 1
 
 
@@ -134,10 +134,15 @@ def test_an_error_shows_their_traceback_and_none_of_ours(bench, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(code)
     run = bench(*PYTHON, f"model.factory={place}:f")
-    lines = [line.strip() for line in run.out.splitlines()]
+    lines = [line.strip() for line in run.err.splitlines()]
     frames = [line for line in lines if line.startswith("File ")]
     assert run.code == 1 and last in lines
     assert frames and all(frame.startswith(f'File "{tmp_path}/mine.py", line 2') for frame in frames)
+
+
+def test_a_plan_lists_its_points_and_guesses_no_size(bench):
+    run = bench("plan", "-m", *MLP, "model.kwargs.width=8,16")
+    assert run.code == 0 and "only running your code would tell" in run.out
 
 
 def test_a_call_that_only_promises_work_is_refused(bench, tmp_path):

@@ -9,9 +9,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from steadybench import _require_posix
 from steadybench.core import redact
-from steadybench.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError
+from steadybench.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchError, require_posix
 
 # Each is a module of this package with `main(arguments) -> exit code`.
 COMMANDS = {
@@ -69,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         redact.remember_in_text(word)
     command = words.pop(0) if words and words[0] in COMMANDS else "run"
     try:
-        _require_posix()
+        require_posix()
         if arguments is None:
             _own_the_process(command)
         code: int = importlib.import_module(f"steadybench.cli.{command}").main(words)

@@ -32,6 +32,7 @@ class CustomConfig(ModelConfig):
     """A module or a callable of your own; see [your own code](own-code.md)."""
 
     subject: ClassVar[str] = "steadybench.measure.own_code.OwnCode"
+    estimator: ClassVar[str | None] = None
     libraries: ClassVar[tuple[str, ...]] = ()
 
     _target_: str = "steadybench.config.custom.CustomConfig"

@@ -1,6 +1,7 @@
 """The failures a user can meet, each with its exit code. A message gives the cause and the next step."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 EXIT_OK = 0
@@ -40,6 +41,12 @@ class PointFailure(SteadybenchError):
     def __init__(self, message: str, status: str = "error") -> None:
         super().__init__(message)
         self.status = status
+
+
+def require_posix() -> None:
+    """Before any import that Windows lacks."""
+    if sys.platform.startswith("win"):
+        raise Unsupported("steadybench runs on Linux and macOS. On Windows, run it in WSL.")
 
 
 def suggest(given: object, known: Iterable[str], noun: str = "choices") -> str:

@@ -40,7 +40,9 @@ def their_traceback(error: BaseException) -> str | None:
     frames = told.stack[ours[-1] + 1 if ours else 0 :]
     if not frames and not isinstance(error, SyntaxError):
         return None
-    first = next((index for index, frame in enumerate(frames) if not _is_library(frame.filename)), 0)
+    first = next((index for index, frame in enumerate(frames) if not _is_library(frame.filename)), None)
+    if first is None:  # a syntax error names its own place, and a module of PyTorch's layers alone has only theirs
+        first = len(frames) if isinstance(error, SyntaxError) else 0
     told.stack[:] = frames[first:]
     return "".join(told.format()).rstrip()
 

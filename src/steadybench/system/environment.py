@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Mapping
 from functools import cache
@@ -32,6 +33,8 @@ _NOT_STEERING = (
     # What bench and the libraries set for themselves.
     *("CUDA_DEVICE_ORDER", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "_CHECK", "_TELEMETRY", "TORCH_WARM_POOL"),
 )
+# Those of them that change a run's speed alone, and neither what is installed nor which devices there are.
+TUNING = re.compile(r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|NCCL|GLOO|TORCHINDUCTOR)_|PYTORCH_\w*ALLOC")
 _given: Mapping[str, str] = os.environ
 
 

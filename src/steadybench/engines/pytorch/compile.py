@@ -10,7 +10,6 @@ from torch import nn
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch import dynamo
 from steadybench.engines.pytorch.step import Step
-from steadybench.hf.models import internals
 
 # Older checkpoints ask for `hybrid`, which generate takes for its default.
 GROWING_CACHES = (None, "dynamic", "hybrid", "offloaded", "quantized")
@@ -76,6 +75,8 @@ class Compile(Step):
         cache = self.engine.workload.kwargs.get("cache_implementation", base.generation_config.cache_implementation)
         if cache not in GROWING_CACHES:
             # The prompt's pass allocates a static cache. Compiled, it cannot pin the addresses that CUDA graphs need.
+            from steadybench.hf.models import internals  # the user's own module is compiled without transformers
+
             internals.leave_prefill_uncompiled(base)
             self.session.note("backend.torch_compile for the first token", "its pass must set up the static cache")
 

@@ -85,12 +85,13 @@ class OwnModuleEngine(ModuleEngine):
         """Against a second build from the same seed, in float32 on the CPU. Each row of the batch is an example."""
         self.session.reseed()
         plain, inputs = self._build()
-        about, names = {"kind": "drift", "data": "the factory's inputs"}, ["output_error"]
-        if _glimpse(plain, inputs) != self._built:
+        is_same, names = _glimpse(plain, inputs) == self._built, ["output_error"]
+        inputs = _placed(plain.eval(), inputs, torch.device("cpu"), torch.float32)
+        content = digest(tensor.numpy(force=True).tobytes() for tensor in _tensors(inputs))
+        about = {"kind": "drift", "data": "the factory's inputs", "digest": content}
+        if not is_same:
             reason = "the factory builds other weights or inputs each time; seed its own random generators"
             return about | record.unavailable(names, 0, reason)
-        inputs = _placed(plain.eval(), inputs, torch.device("cpu"), torch.float32)
-        about["digest"] = digest(tensor.numpy(force=True).tobytes() for tensor in _tensors(inputs))
         outputs = (_called(plain, inputs, self.workload.kwargs)(), self._last_call())
         mains = [next((tensor for tensor in floats_in(output) if tensor.ndim), None) for output in outputs]
         if mains[0] is None or mains[1] is None:

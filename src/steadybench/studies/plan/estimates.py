@@ -12,11 +12,9 @@ from steadybench.config.experiment import Experiment
 from steadybench.core import redact
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.base import Launchers, Worker
+from steadybench.system import environment
 
-_JOB = "steadybench.engines.pytorch.sizes.job.estimate"
 FIGURES = ("parameters", "weights", "cache")
-# Variables that only tune a run. Points that differ in them can be read by one worker.
-_TUNING = re.compile(r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|MALLOC|NCCL|GLOO|TORCHINDUCTOR)_|PYTORCH_\w*ALLOC")
 
 
 @dataclass(slots=True)
@@ -50,7 +48,10 @@ class Estimator:
                 worker.close(gently=False)  # it holds nothing worth tidying, and an exit would take a second
 
     def estimate(self, experiment: Experiment) -> Estimate:
-        env = {k: v for k, v in experiment.launcher.env.items() if not _TUNING.match(k)}
+        if not (job := experiment.model.estimator):
+            return Estimate(unknown=dict.fromkeys(FIGURES, "only running your code would tell"))
+        # Points that differ only in how they are tuned can be read by one worker.
+        env = {k: v for k, v in experiment.launcher.env.items() if not environment.TUNING.match(k)}
         launcher = {"python": getattr(experiment.launcher, "python", None), "env": env}
         place = json.dumps(launcher, sort_keys=True)
         model = json.dumps([place, experiment.model.name, experiment.backend.model])
@@ -59,7 +60,7 @@ class Estimator:
                 if place not in self._workers:
                     reader = Experiment.from_dict({"launcher": launcher})
                     self._workers[place] = self._launchers.start(reader, self._log)
-                estimate = Estimate(**self._workers[place].ask(_JOB, asked=experiment.asked)[0])
+                estimate = Estimate(**self._workers[place].ask(job, asked=experiment.asked)[0])
                 estimate.unknown = {name: redact.scrub(reason) for name, reason in estimate.unknown.items()}
                 return estimate
             except PointFailure as failure:
