@@ -42,7 +42,7 @@ def test_it_is_swept_over_its_arguments_gated_and_reported(bench, tmp_path, back
     run = bench("-m", *own, "model.kwargs.ms=1,30", *QUICK)
     assert run.ok and [value(result, "forward.latency") >= 0.03 for result in run.results] == [False, True]
     assert bench("report", run.folder, "-o", tmp_path / "page.html").code == 0
-    assert "kwargs.ms" in (tmp_path / "page.html").read_text()
+    assert "ms=30" in (tmp_path / "page.html").read_text()
     assert bench("gate", *own, "--candidate", "model.kwargs.ms=4", f"output_dir={tmp_path}/gate").code == 1
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from steadybench.core.errors import Unsupported
+from steadybench.core.result import Rank
 from steadybench.measure.engine import Engine
 from steadybench.measure.own_code import OwnCode
 
@@ -24,6 +25,9 @@ class PythonEngine(Engine):
 
     def forward(self) -> Callable[[], Any]:
         return self._call
+
+    def add_work(self, record: Rank) -> None:
+        """Nobody expects the FLOPs of a function, so their absence takes no note."""
 
     def effective(self) -> dict[str, Any]:
         """Its device, dtype and threads are its own affair, and cannot be seen from here."""

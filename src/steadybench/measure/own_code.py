@@ -44,7 +44,7 @@ def their_traceback(error: BaseException) -> str | None:
     if first is None:  # a syntax error names its own place, and a module of PyTorch's layers alone has only theirs
         first = len(frames) if isinstance(error, SyntaxError) else 0
     told.stack[:] = frames[first:]
-    return "".join(told.format()).rstrip()
+    return "".join(told.format())
 
 
 def _files_of(root: Path, dotted: str) -> Iterator[Path]:

@@ -58,7 +58,7 @@ def _lines(document: Document, width: int | None) -> Iterator[Text]:
         if isinstance(block, Table):
             yield from _table_lines(block)
         elif block.tag:
-            first, *verbatim = map(printable, block.text.split("\n"))
+            first, *verbatim = map(printable, block.text.rstrip().split("\n"))
             text = f"{block.tag}: {first}"
             if width:
                 text = textwrap.fill(
@@ -101,7 +101,7 @@ def markdown(document: Document) -> str:
             rows = [map(_escaped, block.headers), rule, *(map(_escaped, row) for row in block.rows)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
         elif block.tag:
-            first, *verbatim = block.text.split("\n")
+            first, *verbatim = block.text.rstrip().split("\n")
             blocks.append(f"**{_escaped(block.tag)}:** {_escaped(first)}")
             blocks += ["\n".join(f"    {printable(part)}" for part in verbatim)] * bool(verbatim)
         elif block.text:

@@ -111,7 +111,8 @@ def _figures(result: Result) -> Document:
             continue
         label = definition(name).label
         if not (figure := Figure.of(metric)):
-            if not (name == "memory.device_peak" and result.effective.get("device", "cpu") == "cpu"):
+            on_host = result.effective.get("device", "cpu") == "cpu"
+            if name != "memory.weights" and not (name == "memory.device_peak" and on_host):  # nothing to act on
                 missing.append(Line(f"{label} is unavailable, because {metric['unavailable']}.", "cyan", "note"))
             continue
         median = units.quantity(figure.value, figure.unit, figure.digits)
