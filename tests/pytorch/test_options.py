@@ -146,10 +146,10 @@ def test_tf32_sets_both_flags_for_a_gpu_and_puts_them_back(start, llama, allowed
     def flags():
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
-    before, backend = flags(), start(llama, f"backend.allow_tf32={allowed}").backend
-    Tf32(SimpleNamespace(config=backend.config, session=backend.session, device=torch.device("cuda"))).prepare({})
+    before, engine = flags(), start(llama, f"backend.allow_tf32={allowed}").engine
+    Tf32(SimpleNamespace(config=engine.config, session=engine.session, device=torch.device("cuda"))).prepare({})
     assert flags() == (allowed, allowed)
-    backend.session.cleanup.close()
+    engine.session.cleanup.close()
     assert flags() == before
 
 
