@@ -35,13 +35,13 @@ def timed(command, points_measured):
     return seconds
 
 
-def ours(model, memory):
+def ours(model, memory, bench=BENCH):
     def measured(folder, output):
         whole = [r for r in steadybench.load(folder) if r.ok and r.metrics["generate.latency"]["count"] == 5]
         return sum(("memory.working" in result.metrics) == (memory == "true") for result in whole)
 
     words = [f"backend.model={model}", "backend.device=cpu", "scenario.new_tokens=8", f"scenario.memory={memory}"]
-    return timed([BENCH, "-m", *words, *GRID, *CALLS], measured)
+    return timed([bench, "-m", *words, *GRID, *CALLS], measured)
 
 
 def floor(model, memory):
@@ -62,16 +62,29 @@ def theirs(program, model, memory):
     return timed([program, "-m", *words, *GRID, *CALLS], measured)
 
 
+def against(other, model, memory, rounds):
+    runs = {"this": lambda: ours(model, memory), "other": lambda: ours(model, memory, other)}
+    runs["floor"] = lambda: floor(model, memory)
+    times = [{name: runs[name]() for name in list(runs)[:: -1 if turn % 2 else 1]} for turn in range(2 * rounds)]
+    print(f"memory={memory}: " + ", ".join(f"{name} {median(each[name] for each in times):.1f} s" for name in runs))
+    for name in ("other", "floor"):
+        print(f"  this / {name} = {ratio([each['this'] / each[name] for each in times], 2)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     peer.add_argument(parser)
     parser.add_argument("--rounds", type=int, default=2, help="before the peer's run, and again after it")
+    parser.add_argument("--against", type=Path, help="another install's bench command, in place of the peer")
     options = parser.parse_args()
-    program = peer.program(options.peer)
+    program = None if options.against else peer.program(options.peer)
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
         model = save_llama(scratch, hidden_size=256, intermediate_size=688, num_hidden_layers=4, vocab_size=1000)
         for memory in ("true", "false"):
+            if options.against:
+                against(options.against.absolute(), model, memory, options.rounds)
+                continue
             pairs = [(ours(model, memory), floor(model, memory)) for _ in range(options.rounds)]
             other = theirs(program, model, memory)
             pairs += [(floor(model, memory), ours(model, memory))[::-1] for _ in range(options.rounds)]
