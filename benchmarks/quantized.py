@@ -19,7 +19,7 @@ from steadybench.studies.bench.bench import Bench
 from steadybench.studies.tradeoff import summary
 from steadybench.studies.tradeoff.run import score, time_in_turns
 from steadybench.studies.tradeoff.sides import plan
-from steadybench.views.progress import PlainProgress
+from steadybench.views.progress import Display
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "tradeoff"
 SETS = {
@@ -111,7 +111,7 @@ def main():
     if not Path(data["dataset"]["path"]).exists():
         parser.error(f"{data['dataset']['path']} does not exist. Give its folder as --data.")
     print(f"{data['model_name_or_path']}; {machine()}", flush=True)
-    with tempfile.TemporaryDirectory() as folder, Bench(PlainProgress(sys.stderr)) as bench:
+    with tempfile.TemporaryDirectory() as folder, Bench(Display(sys.stderr, bars=False)) as bench:
         data = overridden(data | {"output_dir": folder}, options.overrides)
         dynamic, static = (plan(RunFile.from_dict(data | {"quantization_approach": a})) for a in VARIANTS[1:])
         if options.only != "times":

@@ -24,7 +24,7 @@ from steadybench.studies import compare as comparing
 from steadybench.studies.bench.bench import Observer
 from steadybench.studies.gate.gate import Limits
 from steadybench.views import document
-from steadybench.views.progress import PlainProgress
+from steadybench.views.progress import Display
 from steadybench.views.verdict import describe
 
 PathLike = str | os.PathLike[str]
@@ -141,7 +141,7 @@ def gate(
         with _COMPOSING:
             shared = _grid(config, overrides, config_dir, multirun)
             study, notes = gating.prepared(shared, sides, criteria, limits), shared.notes
-        report = gating.measure(study, notes, PlainProgress(sys.stderr) if verbose else Observer())
+        report = gating.measure(study, notes, Display(sys.stderr, bars=False) if verbose else Observer())
     if verbose:
         document.show(report, sys.stdout)
     if study.verdict.interrupted:

@@ -17,7 +17,7 @@ from steadybench.studies.points import plan
 from steadybench.studies.sweep import Runner
 from steadybench.views import document, point, sweep, units
 from steadybench.views.document import Document, Line
-from steadybench.views.progress import PlainProgress, progress_on
+from steadybench.views.progress import Display
 
 
 class Execution:
@@ -34,7 +34,7 @@ class Execution:
     def run(self) -> None:
         """Whatever ends it, the points that have finished are in `results` and are reported."""
         inline = isinstance(self._first.experiment.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
-        observer = PlainProgress(sys.stderr) if inline else progress_on(sys.stderr)
+        observer = Display(sys.stderr, bars=not inline)
         bench = Bench(observer, many=self.plan.trials > 1)
         runner = ClusterRunner(self.plan, bench, self._queue) if self._queue else Runner(self.plan, bench)
         try:

@@ -19,7 +19,7 @@ from steadybench.studies.gate.gate import Gate, Limits
 from steadybench.studies.gate.sides import Matchup, check, implied_method
 from steadybench.studies.points import Point
 from steadybench.views import document
-from steadybench.views.progress import progress_on
+from steadybench.views.progress import Display
 from steadybench.views.verdict import describe
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def main(arguments: list[str]) -> int:
     own_lines = {side: [line for text in vars(options)[side] or () for line in split(side, text)] for side in SIDES}
     gate = prepared(shared, own_lines, criteria, limits)
     judging.check_files(options)
-    with progress_on(sys.stderr) as observer:
+    with Display(sys.stderr) as observer:
         report = measure(gate, shared.notes, observer)
     judging.write_files(options, gate.verdict.to_dict(), report[:-1])  # the folder means nothing in a pull request
     if gate.first.print_report or gate.verdict.exit_code:

@@ -15,7 +15,7 @@ from steadybench.studies.tradeoff.run import run
 from steadybench.studies.tradeoff.sides import plan
 from steadybench.studies.tradeoff.summary import Findings
 from steadybench.views import document
-from steadybench.views.progress import progress_on
+from steadybench.views.progress import Display
 from steadybench.views.tradeoff import describe
 
 _DESCRIPTION = """\
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> int:
     lines = [redact.scrub_override(line) for line in options.overrides if not line.startswith("resume=")]
     findings = Findings(steps, ["bench", "tradeoff", options.file, *lines])
     try:
-        with progress_on(sys.stderr) as observer, Bench(observer) as bench:
+        with Display(sys.stderr) as observer, Bench(observer) as bench:
             run(findings, bench)
     except (KeyboardInterrupt, StoreError) as stop:
         findings.interrupted = True

@@ -19,11 +19,23 @@ from steadybench.views.document import printable
 _BAR = 24
 
 
-class PlainProgress(Observer):
-    """A line for each step of a single trial, or for each point of a sweep."""
+def _bar(share: float) -> Text:
+    filled = round(_BAR * min(1, share))
+    return Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR - filled), "bright_black"))
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+
+class Display(Observer):
+    """On a terminal, bars that are redrawn in place, and cleared at the end.
+
+    Anywhere else, or with no `bars`: a line for each step of a single trial, or for each point of a sweep.
+    """
+
+    def __init__(self, stream: TextIO, bars: bool = True) -> None:
+        self._stream, console = stream, Console(file=stream)
+        self._bars = bars and stream.isatty() and not console.is_dumb_terminal
+        self._live = Live(
+            console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
         self._points = self._trials = 1
         self._ended = self._begun = 0
         self._first_work: float | None = None
@@ -31,13 +43,19 @@ class PlainProgress(Observer):
         self._told_of_crowd = False
 
     def __enter__(self) -> Self:
+        if self._bars:
+            self._live.start()
         return self
 
     def __exit__(self, *details: object) -> None:
-        pass
+        self._live.stop()
 
     def tell(self, message: str) -> None:
-        print(printable(redact.scrub(message)), file=self._stream, flush=True)
+        message = printable(redact.scrub(message))
+        if self._bars:
+            self._live.console.print(Text(message))
+        else:
+            print(message, file=self._stream, flush=True)
 
     def begin(self, points: int, trials: int, kept: int) -> None:
         self._points, self._trials, self._ended = points, trials, kept
@@ -45,21 +63,18 @@ class PlainProgress(Observer):
             self.tell(f"Resuming: {kept} of {units.counted(points, 'point')} already measured.")
 
     def trial(self, point: Point, number: int) -> None:
+        self._label, self._left = point.label, self._time_left()
         self._begun += 1
         self._phases.clear()
-        self._point, self._number = point, number
-        if point.experiment.scenario.trials > 1:
-            self._announce(f"{point.label} trial {number} of {point.experiment.scenario.trials}".strip())
-
-    def _announce(self, message: str) -> None:
-        self.tell(message)
+        if point.experiment.scenario.trials > 1 and not self._bars:
+            self.tell(f"{point.label} trial {number} of {point.experiment.scenario.trials}".strip())
 
     def progress(self, event: Progress) -> None:
         if self._first_work is None and event.stage == Stage.LOADING:  # imports and downloads do not recur
             self._first_work = time.monotonic()
         slow = event.stage in (Stage.DOWNLOADING, Stage.WAITING)
-        if event.phase not in self._phases and (slow or (self._points == 1 and self._trials <= 1)):
-            self._announce(f"{event.phase} ...")
+        if not self._bars and event.phase not in self._phases and (slow or (self._points == 1 and self._trials <= 1)):
+            self.tell(f"{event.phase} ...")
         self._phases.add(event.phase)
         if event.crowded_by and not self._told_of_crowd:
             self._told_of_crowd = True
@@ -67,8 +82,23 @@ class PlainProgress(Observer):
                 f"Other work is taking {event.crowded_by:.1f} cores, so this may run several times longer. Stop it, "
                 "or add launcher.env.OMP_WAIT_POLICY=PASSIVE so that waiting threads do not spin."
             )
+        if self._bars:
+            self._draw(event)
 
-    def _time_left(self, done: int) -> str:
+    def _draw(self, event: Progress) -> None:
+        lines = []
+        if self._begun and self._trials > 1:
+            overall = f"trial {self._begun} of {self._trials}"
+            done = _bar((self._begun - 1) / self._trials)
+            lines += [Text.assemble(f"{overall:<20}", done, f" {self._left}"), Text(printable(self._label), "dim")]
+        bar = _bar(event.done / event.total) if event.total else ""
+        lines.append(Text.assemble((f"{event.phase + ' ':<20}", "bold"), bar, " " * bool(bar), printable(event.detail)))
+        for line in lines:
+            line.no_wrap, line.overflow = True, "ellipsis"
+        self._live.update(Group(*lines), refresh=True)
+
+    def _time_left(self) -> str:
+        done = self._begun
         if not done or self._first_work is None or done >= self._trials:
             return ""
         return f"about {units.duration((time.monotonic() - self._first_work) / done * (self._trials - done))} left"
@@ -77,66 +107,7 @@ class PlainProgress(Observer):
         self._ended += 1
         if result.trials:  # a point that failed early gives up its other trials
             self._trials -= point.experiment.scenario.trials - len(result.trials)
-        if self._points > 1:
+        if self._points > 1 and not (self._bars and result.ok):
             latency = result.value(latency_metric(result))
-            parts = [result.status, units.quantity(latency, "s") if latency else "", self._time_left(self._begun)]
-            line = f"[{self._ended}/{self._points}] {point.label}: {', '.join(filter(None, parts))}"
-            (self._announce if result.ok else self.tell)(line)
-
-
-def _bar(share: float) -> Text:
-    filled = round(_BAR * min(1, share))
-    return Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR - filled), "bright_black"))
-
-
-class LiveProgress(PlainProgress):
-    """Bars that are redrawn in place, and cleared at the end."""
-
-    def __init__(self, stream: TextIO) -> None:
-        super().__init__(stream)
-        self._live = Live(
-            console=Console(file=stream),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._left = ""
-
-    def __enter__(self) -> Self:
-        self._live.start()
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._live.stop()
-
-    def tell(self, message: str) -> None:
-        self._live.console.print(Text(printable(redact.scrub(message))))
-
-    def _announce(self, message: str) -> None:
-        pass
-
-    def trial(self, point: Point, number: int) -> None:
-        self._left = self._time_left(self._begun)
-        super().trial(point, number)
-
-    def progress(self, event: Progress) -> None:
-        super().progress(event)
-        lines = []
-        if self._begun and self._trials > 1:
-            overall = f"trial {self._begun} of {self._trials}"
-            done = _bar((self._begun - 1) / self._trials)
-            lines += [
-                Text.assemble(f"{overall:<20}", done, f" {self._left}"),
-                Text(printable(self._point.label), "dim"),
-            ]
-        bar = _bar(event.done / event.total) if event.total else ""
-        lines.append(Text.assemble((f"{event.phase + ' ':<20}", "bold"), bar, " " * bool(bar), printable(event.detail)))
-        for line in lines:
-            line.no_wrap, line.overflow = True, "ellipsis"
-        self._live.update(Group(*lines), refresh=True)
-
-
-def progress_on(stream: TextIO) -> PlainProgress:
-    live = stream.isatty() and not Console(file=stream).is_dumb_terminal
-    return LiveProgress(stream) if live else PlainProgress(stream)
+            parts = [result.status, units.quantity(latency, "s") if latency else "", self._time_left()]
+            self.tell(f"[{self._ended}/{self._points}] {point.label}: {', '.join(filter(None, parts))}")
