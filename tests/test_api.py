@@ -65,7 +65,7 @@ def test_every_format_version_opens_whole(bench, version):
     path = SAMPLES / f"result.v{version}.json"
     (result,) = steadybench.load(path)
     assert result.to_dict() == json.loads(path.read_text())
-    for name, metric in metrics.compute(result.trials).items():
+    for name, metric in metrics.of_point(result.trials).items():
         assert metric["value"] == pytest.approx(result.value(name))
     assert "Time to first token" in bench("show", path).out
 

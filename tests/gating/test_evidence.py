@@ -10,7 +10,7 @@ import pytest
 from steadybench.analysis.verdicts import pairs
 from steadybench.analysis.verdicts.contrast import output_difference
 from steadybench.analysis.verdicts.criteria import Criteria
-from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import Verdict
 from steadybench.core.errors import StoreError
 from steadybench.studies.bench.match import schedule

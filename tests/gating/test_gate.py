@@ -12,7 +12,7 @@ from support import known_model
 
 from steadybench.analysis.verdicts import pairs
 from steadybench.analysis.verdicts.criteria import Criteria
-from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.compose.composer import Composer
 from steadybench.core.errors import PointFailure

@@ -10,7 +10,7 @@ from support import records
 
 from steadybench.analysis.verdicts import rule
 from steadybench.analysis.verdicts.criteria import Criteria
-from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.studies.bench.match import schedule
 

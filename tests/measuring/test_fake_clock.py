@@ -8,7 +8,8 @@ import torch
 from support import records
 from support.commands import warning
 
-from steadybench.analysis import metrics, warnings
+from steadybench.analysis import metrics
+from steadybench.analysis.assemble import warnings_of
 from steadybench.engines.pytorch.clocks import CudaClock
 from steadybench.measure import loop as measure
 from steadybench.measure.clocks import Clock
@@ -49,7 +50,7 @@ def test_a_generate_call_gives_every_metric():
         latency, _ = clock.time(generate)
         calls.append({"latency": latency, "new_tokens": 5, "sequences": 2, "token_times": clock.marks()})
         time.sleep(60)
-    found = metrics.compute([records.trial(records.rank(calls))])
+    found = metrics.of_point([records.trial(records.rank(calls))])
     assert {name: (metric["value"], metric["count"]) for name, metric in found.items()} == {
         "generate.latency": (1.25, 3),
         "generate.ttft": (0.5, 3),
@@ -122,21 +123,21 @@ def test_a_fixed_warm_up_claims_nothing():
 
 def test_the_interval_is_over_processes_and_not_over_calls():
     trials = [records.trial(records.rank([level] * 500)) for level in (1.0, 1.2, 0.9)]
-    latency = metrics.compute(trials)["forward.latency"]
+    latency = metrics.of_point(trials)["forward.latency"]
     assert (latency["value"], latency["count"], latency["trial_values"]) == (1.0, 1500, [1.0, 1.2, 0.9])
     assert latency["interval"] == pytest.approx([0.714, 1.474], abs=0.002)
-    assert "interval" not in metrics.compute(trials[:1])["forward.latency"]
+    assert "interval" not in metrics.of_point(trials[:1])["forward.latency"]
 
 
 def test_a_call_is_as_slow_as_its_slowest_rank():
     first = records.rank([1.0, 5.0, 1.0], memory={"memory.peak": [10]})
     second = records.rank([3.0, 1.0, 2.0], memory={"memory.peak": [30]})
-    found = metrics.compute([records.trial(first, second)])
+    found = metrics.compute([[first, second]])
     assert (found["forward.latency"]["value"], found["memory.peak"]["value"]) == (3.0, 30)
 
 
 def warned(latencies, **changes):
-    return {"warnings": warnings.collect([records.trial(records.rank(latencies, **changes))], [], None)}
+    return {"warnings": warnings_of([records.trial(records.rank(latencies, **changes))], [], None)}
 
 
 def cpu(**changes):
@@ -166,5 +167,5 @@ def test_a_quiet_run_has_no_warning():
 
 
 def test_outliers_are_kept():
-    latency = metrics.compute([records.trial(records.rank([1.0] * 9 + [91.0]))])["forward.latency"]
+    latency = metrics.compute([[records.rank([1.0] * 9 + [91.0])]])["forward.latency"]
     assert (latency["value"], latency["mean"], latency["max"]) == (1.0, 10.0, 91.0)

@@ -1,19 +1,87 @@
-"""An experiment and its trials → a result."""
+"""An experiment and its trials → a result, with the reasons to doubt its timings."""
 
 from datetime import UTC, datetime
+from statistics import median
 from typing import cast
 
-from steadybench.analysis import metrics, warnings
+from steadybench.analysis import metrics
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.scenario import InferenceConfig
-from steadybench.core import redact
-from steadybench.core.result import Environment, Result, Trial
+from steadybench.core import redact, stats
+from steadybench.core.result import Environment, Notice, Rank, Result, Trial
+from steadybench.core.samples import latencies
 from steadybench.system import environment
+
+_SHORTEST_WATCH = 0.25  # seconds; the kernel counts CPU time in hundredths
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def _busy(ranks: list[Rank]) -> str | None:
+    for rank in ranks:
+        use, host = rank["cpu"], rank["environment"]["host"]
+        if not use or use["busy"] is None or use["wall"] < _SHORTEST_WATCH:
+            continue
+        ours = sum(r["cpu"]["own"] for r in ranks if r["cpu"] and r["environment"]["host"] == host) / use["wall"]
+        others = (use["busy"] + (use["stolen"] or 0)) / use["wall"] - ours
+        competing = others + (rank["effective"].get("threads") or 1) > use["cores"] or others > use["cores"] / 4
+        if others >= 0.25 and competing:
+            return (
+                f"Other work took {others:.1f} of the {use['cores']} cores while this was timed, so the times may be "
+                "too long. Stop it and run again."
+            )
+    return None
+
+
+def _doubts(ranks: list[Rank], asked: int | None) -> list[Notice]:
+    """Each says what was seen and what to do. `asked` is the number of new tokens."""
+    first, times, found = ranks[0], latencies(ranks), {}
+    if first["steady"] is False:
+        found["unsteady"] = (
+            f"The timings were still moving after {len(first['warmup'])} warm-up calls ({sum(first['warmup']):.0f} s). "
+            "Set scenario.warmup_runs higher, or run on a quieter machine."
+        )
+    if (change := stats.drift(times)) is not None:
+        step = "Check for other load, heat or a leak" if change > 0 else "Set scenario.warmup_runs higher"
+        found["timing_drift"] = (
+            f"The last third of the calls took {abs(change):.0%} {'longer' if change > 0 else 'less'} than the first. "
+            f"{step}, and use scenario.trials=5 to see how far a rerun can differ."
+        )
+    slow = [times[index] for index in stats.outliers(times)]
+    # Among thousands of short calls a few are always interrupted. They matter once they move the mean.
+    if slow and sum(slow) - len(slow) * median(times) >= 0.02 * sum(times):
+        found["outliers"] = (
+            f"{len(slow)} of {len(times)} calls took far longer than the rest, up to {max(slow) / median(times):.1f} "
+            "times the median. They are kept, so trust the median over the mean, and close other programs."
+        )
+    if busy := _busy(ranks):
+        found["busy"] = busy
+    if (use := first["cpu"]) and (use["throttled"] or 0) > 0.05 * use["wall"]:
+        found["throttled"] = (
+            f"The container's CPU quota held the worker back for {use['throttled']:.1f} s. "
+            "Raise the quota, or lower backend.intra_op_num_threads."
+        )
+    counts = {call["new_tokens"] for call in first["calls"] if "new_tokens" in call}
+    if counts - {asked}:
+        found["token_count"] = (
+            f"{asked} new tokens were asked for, and calls made {', '.join(map(str, sorted(counts)))}. "
+            "The rates use the real counts; check the model's generation config."
+        )
+    return [Notice(code=code, message=message) for code, message in found.items()]
+
+
+def warnings_of(trials: list[Trial], from_config: list[Notice], new_tokens: int | None) -> list[Notice]:
+    """Every warning once. Of those that several trials raise, the first trial's stands for all."""
+    notices = list(from_config)
+    for ranks in (trial["ranks"] for trial in trials):
+        earlier = {notice["code"] for notice in notices if notice not in from_config}
+        for notice in [*(notice for rank in ranks for notice in rank["warnings"]), *_doubts(ranks, new_tokens)]:
+            if notice not in notices and notice["code"] not in earlier:
+                notices.append(notice)
+    return notices
 
 
 def assemble(
@@ -32,7 +100,7 @@ def assemble(
         command=command,
         settings=experiment.settings(),
         config=experiment.stored(),
-        warnings=warnings.collect(measured, experiment.notices, new_tokens),
+        warnings=warnings_of(measured, experiment.notices, new_tokens),
         metrics={} if failure else metrics.of_point(measured),
         trials=trials,
     )

@@ -53,11 +53,11 @@ def _scores(trials: list[Trial]) -> dict[str, Metric]:
     return figures
 
 
-def compute(trials: list[Trial]) -> dict[str, Metric]:
+def compute(trials: list[list[Rank]]) -> dict[str, Metric]:
     found: dict[str, Metric] = {}
-    for name, row in metrics.recorded(trials[0]["ranks"]).items():
-        by_trial = [row.samples(trial["ranks"]) for trial in trials]
-        lacking = [trial["ranks"] for trial, samples in zip(trials, by_trial, strict=True) if not samples]
+    for name, row in metrics.recorded(trials[0]).items():
+        by_trial = list(map(row.samples, trials))
+        lacking = [ranks for ranks, samples in zip(trials, by_trial, strict=True) if not samples]
         # A share is withheld from the fastest trials, and that of the others would be too low.
         if any(by_trial) and not (lacking and row.unit == "share"):
             found[name] = within_limit(_summary(row.unit, list(filter(None, by_trial))))
@@ -68,8 +68,8 @@ def compute(trials: list[Trial]) -> dict[str, Metric]:
 
 def of_point(trials: list[Trial]) -> dict[str, Metric]:
     """Scores keep the order in which they were asked for, since readers take the first for the main one."""
-    scores = _scores(trials)
-    return {name: metric for name, metric in compute(trials).items() if name not in scores} | scores
+    found, scores = compute([trial["ranks"] for trial in trials]), _scores(trials)
+    return {name: metric for name, metric in found.items() if name not in scores} | scores
 
 
 def pressures(result: Result) -> dict[str, dict[str, float]]:

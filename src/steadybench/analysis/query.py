@@ -65,17 +65,12 @@ def _metric(key: str) -> Definition | None:
     return METRICS.get(f"forward.{key}" if key in _EITHER_METHOD else name if figure in _FIGURES else key)
 
 
-def _higher_is_better(key: str) -> bool:
-    """A spread is better small."""
-    metric = _metric(key)
-    return bool(metric and metric.higher_is_better and not key.endswith(".stdev"))
-
-
 def sort_key(flat: Record, key: str) -> tuple[int, float, str]:
     """The best first: rates, shares and scores sort downward, all else upward. Rows without the key come last."""
-    value = lookup(flat, key)
+    value, metric = lookup(flat, key), _metric(key)
     if isinstance(value, int | float):
-        return 0, -value if _higher_is_better(key) else value, ""
+        downward = metric and metric.higher_is_better and not key.endswith(".stdev")  # a spread is better small
+        return 0, -value if downward else value, ""
     return (2, 0, "") if value is None else (1, 0, str(value))
 
 

@@ -3,10 +3,11 @@
 import json
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core import stats
@@ -14,6 +15,16 @@ from steadybench.core.result import LATENCIES, Metric, Notice, Result
 
 # Two runs of one point differ by about this much, and one trial cannot show how much.
 SINGLE_TRIAL_NOISE = 0.20
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
+
+def grouped(keyed: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for key, item in keyed:
+        groups.setdefault(key, []).append(item)
+    return groups
 
 
 def latency_metric(result: Result) -> str:

@@ -6,9 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from steadybench.analysis.same_point import labels, newest, pair_up
 from steadybench.analysis.verdicts import quality, rule
-from steadybench.analysis.verdicts.contrast import changed, contrast
+from steadybench.analysis.verdicts.contrast import changed, contrast, labels, newest, pair_up
 from steadybench.analysis.verdicts.criteria import Criteria, why_unlike, why_unmeasured
 from steadybench.analysis.verdicts.pairs import overall
 from steadybench.analysis.verdicts.verdict import BASELINE, CANDIDATE, SIDES, Comparison, Failure, Scale, Verdict

@@ -1,14 +1,62 @@
-"""What differs between two sides, apart from their figures."""
+"""Which results are two sides of one point, and what differs between them apart from their figures."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from steadybench.analysis.rows import grouped
 from steadybench.analysis.verdicts.verdict import Difference, Verdict
-from steadybench.config.experiment import flatten
+from steadybench.config.experiment import flatten, without
+from steadybench.config.schema import Role
+from steadybench.core.errors import ConfigError, suggest
+from steadybench.core.result import Result
 
 _WORK = ("task", "method", "input_shapes", "new_tokens", "parameters")
 _PASSING = ("load_average", "git.dirty")
 _ROUNDING = 1e-3  # of the largest output value
+
+
+def _under(key: str, prefixes: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def _grouped(results: list[Result], roles: Sequence[Role] = (), ignored: Sequence[str] = ()) -> dict[str, list[Result]]:
+    kept = ({k: v for k, v in without(result.settings, *roles).items() if not _under(k, ignored)} for result in results)
+    return grouped(zip((json.dumps(settings, sort_keys=True) for settings in kept), results, strict=True))
+
+
+def newest(results: list[Result]) -> list[Result]:
+    return [max(group, key=lambda result: result.created_at) for group in _grouped(results).values()]
+
+
+def pair_up(
+    old: list[Result], new: list[Result], ignored: Sequence[str]
+) -> tuple[list[tuple[Result, Result]], list[Result], list[Result]]:
+    """The pairs, then the results of each side that have no partner, or more than one."""
+    keys = dict.fromkeys(key for result in (*old, *new) for key in result.settings)
+    for prefix in ignored:
+        if not any(_under(key, [prefix]) for key in keys):
+            raise ConfigError(f"--ignore {prefix} is set in none of the results. {suggest(prefix, keys, 'keys')}")
+    paired = []
+    # Equal settings pair first. Those left may differ in how long they were measured, and then in where they ran.
+    for roles, prefixes in (
+        ([], ()),
+        ([Role.EFFORT], ()),
+        ([Role.EFFORT], ignored),
+        ([Role.EFFORT, Role.PLACE], ignored),
+    ):
+        before, after = _grouped(old, roles, prefixes), _grouped(new, roles, prefixes)
+        for key in [key for key, group in before.items() if len(group) == len(after.get(key, ())) == 1]:
+            paired.append((before.pop(key)[0], after.pop(key)[0]))
+        old, new = ([result for group in groups.values() for result in group] for groups in (before, after))
+    return paired, old, new
+
+
+def labels(results: Sequence[Result]) -> Callable[[Result], str]:
+    """Names a point by the settings that tell it from the others."""
+    keys = dict.fromkeys(key for result in results for key in result.settings)
+    varying = [key for key in keys if any(r.settings.get(key) != results[0].settings.get(key) for r in results)]
+    return lambda r: " ".join(f"{key}={r.settings.get(key, 'default')}" for key in varying) or r.point
 
 
 def changed(baseline: dict[str, Any], candidate: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -1,7 +1,6 @@
 """Judges scores. Both sides met the same examples, so a loss is judged on the paired interval over those."""
 
 import math
-from collections.abc import Iterator
 
 from steadybench.analysis.quality_difference import chances, paired
 from steadybench.analysis.verdicts import rule
@@ -96,19 +95,15 @@ def _advice(found: Comparison, estimate: rule.Estimate, unseen: float) -> str:
     return f"About {float(f'{needed:.2g}'):,.0f} would{source}; or judge the score itself with --floor or --ceiling."
 
 
-def _comparisons(point: str, sides: dict[str, Result], criteria: Criteria, shares: int) -> Iterator[Comparison]:
-    for name in losses(criteria, sides):
-        yield _loss(_start(point, name, criteria.threshold_of(name), sides), criteria, sides, shares)
-    for name, bound in criteria.bounds.items():
-        if name in _present(sides):
-            yield _bound(_start(point, name, 0, sides), bound, sides)
-
-
 def judge(verdict: Verdict, point: str, sides: dict[str, Result], criteria: Criteria, shares: int) -> None:
     """`shares` is the number of comparisons that share the command's rate of false alarms."""
-    verdict.comparisons += _comparisons(point, sides, criteria, shares)
+    present = _present(sides)
+    for name in losses(criteria, sides):
+        found = _start(point, name, criteria.threshold_of(name), sides)
+        verdict.comparisons.append(_loss(found, criteria, sides, shares))
+    bounds = criteria.bounds.items()
+    verdict.comparisons += [_bound(_start(point, name, 0, sides), at, sides) for name, at in bounds if name in present]
     for name in DISTANCES:
-        if name in _present(sides) and not criteria.named and name not in criteria.bounds:
-            verdict.remarks_on(point)(
-                "not_applicable", f"{name} is judged only on request: add --ceiling {name}=VALUE."
-            )
+        if name in present and not criteria.named and name not in criteria.bounds:
+            message = f"{name} is judged only on request: add --ceiling {name}=VALUE."
+            verdict.remarks_on(point)("not_applicable", message)

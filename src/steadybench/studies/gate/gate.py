@@ -12,7 +12,7 @@ from steadybench.analysis.assemble import assemble
 from steadybench.analysis.verdicts import pairs, quality
 from steadybench.analysis.verdicts.contrast import contrast, output_difference
 from steadybench.analysis.verdicts.criteria import Criteria
-from steadybench.analysis.verdicts.evidence import Evidence
+from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import CANDIDATE, SIDES, Failure, Verdict
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
