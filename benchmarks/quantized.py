@@ -15,10 +15,8 @@ from common import machine, ratio
 from steadybench.compose.overrides import overridden
 from steadybench.config.experiment import Experiment
 from steadybench.config.run_file import RunFile, shape_label
-from steadybench.studies.bench.bench import Bench
-from steadybench.studies.tradeoff import summary
-from steadybench.studies.tradeoff.run import score, time_in_turns
-from steadybench.studies.tradeoff.sides import plan
+from steadybench.studies.bench import Bench
+from steadybench.studies.tradeoff import Tradeoff, score, scores, speedups, time_in_turns
 from steadybench.views.progress import Display
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "tradeoff"
@@ -76,7 +74,7 @@ def print_scores(experiments, wanted, bench):
     baseline = checked(score(experiments["pytorch"], [], bench))
     for name in wanted:
         result = checked(score(experiments[name], [], bench))
-        for row in summary.scores({"baseline": baseline, "optimized": result}):
+        for row in scores({"baseline": baseline, "optimized": result}):
             old, new, change, low, high = (
                 100 * value for value in (row["baseline"], row["optimized"], row["difference"], *row["interval"])
             )
@@ -94,7 +92,7 @@ def print_speedups(experiments, wanted, bench):
         slow, fast = map(checked, results.values())
         calls = " and ".join(f"{1000 * result.value('forward.latency'):.1f} ms" for result in (slow, fast))
         sizes = " and ".join(f"{result.value('memory.weights') / 2**20:.0f} MiB" for result in (slow, fast))
-        print(f"  {' ÷ '.join(names)}: {ratio(summary.speedups(slow, fast), 2)}; {calls}; {sizes}", flush=True)
+        print(f"  {' ÷ '.join(names)}: {ratio(speedups(slow, fast), 2)}; {calls}; {sizes}", flush=True)
 
 
 def main():
@@ -113,7 +111,7 @@ def main():
     print(f"{data['model_name_or_path']}; {machine()}", flush=True)
     with tempfile.TemporaryDirectory() as folder, Bench(Display(sys.stderr, bars=False)) as bench:
         data = overridden(data | {"output_dir": folder}, options.overrides)
-        dynamic, static = (plan(RunFile.from_dict(data | {"quantization_approach": a})) for a in VARIANTS[1:])
+        dynamic, static = (Tradeoff(RunFile.from_dict(data | {"quantization_approach": a})) for a in VARIANTS[1:])
         if options.only != "times":
             print_scores(variants(dynamic.scoring, static.scoring), options.variants, bench)
         if options.only != "scores":

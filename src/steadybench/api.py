@@ -21,8 +21,8 @@ from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_OK, ConfigError, SteadybenchError, StoreError
 from steadybench.core.result import Result
 from steadybench.studies import compare as comparing
-from steadybench.studies.bench.bench import Observer
-from steadybench.studies.gate.gate import Limits
+from steadybench.studies.bench import Observer
+from steadybench.studies.gate import Limits
 from steadybench.views import document
 from steadybench.views.progress import Display
 from steadybench.views.verdict import describe

@@ -3,8 +3,7 @@
 import pytest
 
 from steadybench.compose.composer import Composer
-from steadybench.studies.plan.estimates import Estimate
-from steadybench.studies.plan.fit import Machine
+from steadybench.studies.plan import Estimate, Machine
 from steadybench.system import gpus
 
 GIB = 2**30

@@ -9,8 +9,8 @@ from steadybench.cli.gate import prepared
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.core.metrics import METRICS, is_score
-from steadybench.studies.bench import match
-from steadybench.studies.gate.gate import Limits
+from steadybench.studies import match
+from steadybench.studies.gate import Limits
 
 
 def test_no_metric_is_refused():

@@ -13,7 +13,7 @@ from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import Verdict
 from steadybench.core.errors import StoreError
-from steadybench.studies.bench.match import schedule
+from steadybench.studies.match import schedule
 from steadybench.views.document import plain
 from steadybench.views.verdict import describe
 

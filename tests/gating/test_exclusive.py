@@ -10,7 +10,7 @@ from support import driver, known_model
 from support.driver import Gpu
 
 from steadybench.compose.composer import Composer
-from steadybench.studies.bench import match
+from steadybench.studies import match
 
 EXCLUSIVE = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
 JEALOUS = """

@@ -8,7 +8,7 @@ import pytest
 from support.sweeps import save_point
 
 import steadybench
-from steadybench.studies.bench import match
+from steadybench.studies import match
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.compose.composer import Composer
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.process import ProcessWorker
-from steadybench.studies.bench import match
+from steadybench.studies import match
 from steadybench.system import cgroup
 
 ONE_PAIR = ("--budget", "0.001")

@@ -9,8 +9,7 @@ import pytest
 from support.commands import wait_for
 
 from steadybench.compose.composer import Composer
-from steadybench.studies.bench.bench import Bench, Observer
-from steadybench.studies.bench.player import Entrant, EntrantFailure
+from steadybench.studies.bench import Bench, Entrant, EntrantFailure, Observer
 
 
 @pytest.fixture

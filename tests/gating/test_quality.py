@@ -10,7 +10,7 @@ from support.commands import QUICK
 
 from steadybench.core import store
 from steadybench.hf.scores import record
-from steadybench.studies.bench import match
+from steadybench.studies import match
 
 EVALUATION = (
     "scenario=evaluation",

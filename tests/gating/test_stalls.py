@@ -12,7 +12,7 @@ from steadybench.analysis.verdicts import rule
 from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import SIDES
-from steadybench.studies.bench.match import schedule
+from steadybench.studies.match import schedule
 
 # The share of calls that the machine stalls, and a stall's scale in calls. Their lengths have no finite variance.
 QUIET, NOISY = (0.004, 0.5), (0.012, 2)

@@ -10,7 +10,7 @@ import pytest
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.channel import Channel
 from steadybench.measure.session import Progress, Stage
-from steadybench.studies.bench.watchdog import Watchdog
+from steadybench.studies.watchdog import Watchdog
 
 
 @pytest.fixture

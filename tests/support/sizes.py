@@ -7,7 +7,7 @@ from steadybench.compose.composer import Composer
 from steadybench.engines.pytorch.efficiency.record import record_work
 from steadybench.engines.pytorch.sizes import job
 from steadybench.measure.session import Session
-from steadybench.studies.plan.estimates import Estimate
+from steadybench.studies.plan import Estimate
 
 
 def estimate_of(experiment):

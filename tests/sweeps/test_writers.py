@@ -12,7 +12,7 @@ from support.commands import BENCH, QUICK
 from steadybench.compose.composer import Composer
 from steadybench.core import store
 from steadybench.launchers.interpreter import devices_of
-from steadybench.studies.bench.bench import Bench, Observer
+from steadybench.studies.bench import Bench, Observer
 
 SHORT = (*QUICK, "scenario.new_tokens=2")
 TOKEN = "hf_NotARealToken9876543210"

@@ -10,7 +10,7 @@ from support.task_models import EXAMPLES
 
 from steadybench.compose import run_file
 from steadybench.launchers.base import Launchers
-from steadybench.studies.tradeoff.sides import plan
+from steadybench.studies.tradeoff import Tradeoff
 
 LEAST = {
     "model_name_or_path": "some/model",
@@ -115,7 +115,7 @@ def test_a_mistake_in_the_file_is_placed(refusal, file):
 
 
 def test_the_defaults(file):
-    steps = plan(run_file.read(file, []))
+    steps = Tradeoff(run_file.read(file, []))
     optimized, scenario = steps.scoring["optimized"], steps.timing[0]["baseline"].scenario
     assert (optimized.backend.opset, optimized.backend.optimization_level) == (11, 0)
     assert optimized.quantization.operators_to_quantize == ["Add", "MatMul"]
@@ -128,7 +128,7 @@ def test_each_key_reaches_its_sides(file):
     lines = f"""{STATIC} calibration={{method:percentile,num_calibration_samples:7}} per_channel=true threads=3 seed=5
         framework_args={{opset:13,optimization_level:2}} node_exclusion=gelu max_eval_samples=9 batch_sizes=2
         input_lengths=[8,16] launcher.timeout=50 dataset.data_keys.primary=body max_length=64""".split()
-    steps = plan(run_file.read(file, lines))
+    steps = Tradeoff(run_file.read(file, lines))
     shared = {"backend.intra_op_num_threads": 3, "backend.seed": 5, "model.name_or_path": "some/model"}
     own = {
         "backend.opset": 13,
@@ -166,5 +166,5 @@ def test_a_file_as_people_save_it_means_the_same(file, monkeypatch):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_an_example_finds_its_data_from_any_folder(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = plan(run_file.read(path, [])).run
+    run = Tradeoff(run_file.read(path, [])).run
     assert run.dataset.path.startswith(str(EXAMPLES)) and not run.notices

@@ -7,7 +7,7 @@ from support import records
 
 from steadybench.analysis.assemble import assemble
 from steadybench.config.experiment import Experiment
-from steadybench.studies.tradeoff.summary import speedups
+from steadybench.studies.tradeoff import speedups
 
 
 def side(turns):

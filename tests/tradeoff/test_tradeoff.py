@@ -11,7 +11,7 @@ from support.task_models import EXAMPLES
 from steadybench.core import store
 from steadybench.core.errors import Unsupported
 from steadybench.engines.onnxruntime import fit
-from steadybench.studies.tradeoff import run as steps
+from steadybench.studies import tradeoff as steps
 from steadybench.views import document
 from steadybench.views.tradeoff import describe
 

@@ -11,10 +11,9 @@ from steadybench.config.launcher import InlineConfig
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
 from steadybench.core.files import write_atomically
-from steadybench.studies.bench.bench import Bench
-from steadybench.studies.cluster import ClusterRunner
+from steadybench.studies.bench import Bench
 from steadybench.studies.points import plan
-from steadybench.studies.sweep import Runner
+from steadybench.studies.sweep import ClusterRunner, Runner
 from steadybench.views import document, point, sweep, units
 from steadybench.views.document import Document, Line
 from steadybench.views.progress import Display

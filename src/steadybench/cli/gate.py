@@ -14,9 +14,9 @@ from steadybench.cli.arguments import Parser, composer_for
 from steadybench.config.offer import offer_of
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
-from steadybench.studies.bench.bench import Observer
-from steadybench.studies.gate.gate import Gate, Limits
-from steadybench.studies.gate.sides import Matchup, check, implied_method
+from steadybench.core.metrics import definition
+from steadybench.studies.bench import Observer
+from steadybench.studies.gate import Gate, Limits, Matchup
 from steadybench.studies.points import Point
 from steadybench.views import document
 from steadybench.views.progress import Display
@@ -79,10 +79,12 @@ def _side(shared: "Grid", lines: list[str], method: str | None) -> Iterator[Poin
 def _matchups(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: Criteria) -> list[Matchup]:
     """Every point of the shared sweep. A side may sweep too, and then each of its points meets the other side."""
     everywhere = set.intersection(*(set(shared.lines(position)) for position in range(len(shared))))
+    methods = {definition(name).method for name in criteria.named} - {None}
+    implied = methods.pop() if len(methods) == 1 else None  # what `auto` must mean for the named metrics to exist
     found: dict[tuple[str, ...], Matchup] = {}
     for lines in map(shared.lines, range(len(shared))):
         swept = [redact.scrub_override(line) for line in lines if line not in everywhere]
-        sides = (_side(shared, [*lines, *own_lines[side]], implied_method(criteria)) for side in SIDES)
+        sides = (_side(shared, [*lines, *own_lines[side]], implied) for side in SIDES)
         for points in product(*sides):
             own = [f"{side}: {point.label}" for side, point in zip(SIDES, points, strict=True) if point.label]
             experiments = [point.experiment for point in points]
@@ -101,10 +103,8 @@ def prepared(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: C
         raise ConfigError(
             "A gate runs both sides on this machine. Remove hydra/launcher, and submit the gate as a job."
         )
-    matchups = _matchups(shared, own_lines, criteria)
-    check(matchups, criteria)
     baseline, candidate = (shlex.join(map(redact.scrub_override, own_lines[side])) for side in SIDES)
-    return Gate(matchups, criteria, limits, Verdict(baseline, candidate))
+    return Gate(_matchups(shared, own_lines, criteria), criteria, limits, Verdict(baseline, candidate))
 
 
 def measure(gate: Gate, notes: Sequence[str], observer: Observer) -> document.Document:

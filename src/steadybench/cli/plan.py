@@ -9,8 +9,7 @@ from steadybench.compose.grid import Grid
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import EXIT_OK
 from steadybench.core.result import Result
-from steadybench.studies.plan.estimates import Estimator
-from steadybench.studies.plan.fit import Machine
+from steadybench.studies.plan import Estimator, Machine
 from steadybench.studies.points import plan
 from steadybench.studies.sweep import folder_of
 from steadybench.views import document

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
+from steadybench.compose import run_file
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED, StoreError
 from steadybench.studies import write
-from steadybench.studies.bench.bench import Bench
-from steadybench.studies.tradeoff.run import run
-from steadybench.studies.tradeoff.sides import plan
-from steadybench.studies.tradeoff.summary import Findings
+from steadybench.studies.bench import Bench
+from steadybench.studies.tradeoff import Tradeoff
 from steadybench.views import document
 from steadybench.views.progress import Display
 from steadybench.views.tradeoff import describe
@@ -40,14 +39,14 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _report(options: argparse.Namespace, findings: Findings) -> None:
-    run, folder, data = findings.plan.run, findings.plan.folder, findings.to_dict()
+def _report(options: argparse.Namespace, study: Tradeoff) -> None:
+    run, folder, data = study.run, study.folder, study.to_dict()
     report = describe(data)
     write(folder / "tradeoff.json", store.encode(data))
     judging.write_files(options, data, report)
     report.append(document.Line(f"Results: {folder}", "dim"))
     if run.log_report:
-        store.log_report(folder, shlex.join(findings.command), document.plain(report))
+        store.log_report(folder, shlex.join(study.command), document.plain(report))
     if not (data["scores"] and run.print_report):
         document.show([line for line in report if isinstance(line, document.Line) and "red" in line.style], sys.stderr)
     else:
@@ -57,26 +56,23 @@ def _report(options: argparse.Namespace, findings: Findings) -> None:
 def main(arguments: list[str]) -> int:
     judging.remove_earlier(arguments)
     options = _options(arguments)
-
-    from steadybench.compose import run_file
-
     path = Path(options.file).expanduser()
     with run_file.naming_the_line(path, options.overrides):
-        steps = plan(run_file.read(path, options.overrides))
+        run = run_file.read(path, options.overrides)
+        lines = [redact.scrub_override(line) for line in options.overrides if not line.startswith("resume=")]
+        study = Tradeoff(run, ["bench", "tradeoff", options.file, *lines])
     judging.check_files(options)
-    lines = [redact.scrub_override(line) for line in options.overrides if not line.startswith("resume=")]
-    findings = Findings(steps, ["bench", "tradeoff", options.file, *lines])
     try:
         with Display(sys.stderr) as observer, Bench(observer) as bench:
-            run(findings, bench)
+            study.measure(bench)
     except (KeyboardInterrupt, StoreError) as stop:
-        findings.interrupted = True
-        stop.add_note(f"Nothing stored is lost. To go on:\n  {shlex.join([*findings.command, 'resume=true'])}")
+        study.interrupted = True
+        stop.add_note(f"Nothing stored is lost. To go on:\n  {shlex.join([*study.command, 'resume=true'])}")
         raise
     finally:
-        if findings.scored:
-            _report(options, findings)
-    if not findings.failures:
+        if study.scored:
+            _report(options, study)
+    if not study.failures:
         return EXIT_OK
-    refused = all(result.status == "unsupported" for result in findings.scored.values())
+    refused = all(result.status == "unsupported" for result in study.scored.values())
     return EXIT_REFUSED if refused else EXIT_FAILED

@@ -36,7 +36,6 @@ def plan(source: Sequence[Point]) -> Plan:
     """Raises ConfigError for a typo in any point, and when no point can run."""
     checked = Plan(source)
     seen: set[str] = set()
-    refusal = None
     for position, point in enumerate(source):
         experiment = point.experiment
         place = f"{experiment.folder}/{experiment.point()}"
@@ -47,7 +46,6 @@ def plan(source: Sequence[Point]) -> Plan:
         checked.positions.append(position)
         checked.folders[experiment.folder] = None
         checked.trials += 0 if experiment.refusal else experiment.scenario.trials
-        refusal = refusal or experiment.refusal
     if not checked.trials:
-        raise Unsupported(refusal or "The sweep has no points. Check that its ranges are not empty.")
+        raise Unsupported(str(source[0].experiment.refusal))
     return checked

@@ -1,8 +1,7 @@
 """The points of a plan as a table, with what each will need."""
 
 from steadybench.analysis.rows import Row, varying_keys
-from steadybench.studies.plan.estimates import Estimate
-from steadybench.studies.plan.fit import Fit
+from steadybench.studies.plan import Estimate, Fit
 from steadybench.studies.points import Plan
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table

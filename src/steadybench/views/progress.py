@@ -11,7 +11,7 @@ from steadybench.analysis.rows import latency_metric
 from steadybench.core import redact
 from steadybench.core.result import Result
 from steadybench.measure.session import Progress, Stage
-from steadybench.studies.bench.bench import Observer
+from steadybench.studies.bench import Observer
 from steadybench.studies.points import Point
 from steadybench.views import units
 from steadybench.views.document import printable

@@ -6,7 +6,7 @@ from typing import Any
 
 from steadybench.config.run_file import shape_label
 from steadybench.core.metrics import SHARES, definition
-from steadybench.studies.tradeoff.sides import CONTRAST
+from steadybench.studies.tradeoff import CONTRAST
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.notices import of_point

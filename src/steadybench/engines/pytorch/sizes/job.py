@@ -203,6 +203,7 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
     except Exception as error:
         return {"device": device, "unknown": dict.fromkeys(("parameters", "weights", "cache"), because(error))}
     answer: dict[str, Any] = {"device": device, "parameters": parameters, "unknown": {}, "caveats": []}
+    answer["cache_on_host"] = str(_options(point).cache_implementation).startswith("offloaded")
     dtype = shape.dtype(point)
     if dtype is None and not experiment.model.random_because(experiment):
         answer["caveats"].append("The model's config names no dtype, so float32 is assumed. Set backend.torch_dtype.")

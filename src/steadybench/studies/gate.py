@@ -1,9 +1,10 @@
 """A gate: for each point, pairs are added until the verdict is clear or the budget ends."""
 
 import math
+import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -11,20 +12,78 @@ from statistics import median
 from steadybench.analysis.assemble import assemble
 from steadybench.analysis.verdicts import pairs, quality
 from steadybench.analysis.verdicts.contrast import contrast, output_difference
-from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.analysis.verdicts.criteria import Criteria, what_gives
 from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import CANDIDATE, SIDES, Failure, Verdict
 from steadybench.config.experiment import Experiment
+from steadybench.config.launcher import ProcessConfig
+from steadybench.config.offer import offer_of
+from steadybench.config.schema import not_applicable
 from steadybench.core import redact, store
-from steadybench.core.errors import ConfigError
+from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.core.metrics import definition
-from steadybench.core.result import Rank, Result
+from steadybench.core.result import Notice, Rank, Result
 from steadybench.measure.session import Progress
 from steadybench.studies import write
-from steadybench.studies.bench.bench import Bench, Observer
-from steadybench.studies.bench.match import Match, trial_of
-from steadybench.studies.bench.player import Entrant, EntrantFailure
-from steadybench.studies.gate.sides import Matchup, notices
+from steadybench.studies.bench import Bench, Entrant, EntrantFailure, Observer
+from steadybench.studies.match import Match, trial_of
+
+
+class Matchup:
+    def __init__(self, label: str, sides: dict[str, Experiment]) -> None:
+        self.label, self.sides = label, sides
+        self.offers = {name: offer_of(side.scenario, side) for name, side in sides.items()}
+        self.scored_by = max(offer.scored_by for offer in self.offers.values())
+        self.stand_in = any(offer.stand_in for offer in self.offers.values())
+
+
+def _check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
+    """Before any point runs. Raises ConfigError."""
+    for matchup in matchups:
+        for side in matchup.sides.values():
+            if not isinstance(side.launcher, ProcessConfig):
+                raise Unsupported(
+                    f"A gate needs fresh processes, which launcher={side.launcher.name} cannot give. "
+                    "Use launcher=process."
+                )
+            if side.launcher.spans_nodes:
+                raise Unsupported("A gate runs both sides on one machine. Set launcher.min_nodes and max_nodes to 1.")
+        if len({offer.stand_in for offer in matchup.offers.values()}) > 1:
+            scenarios = " on both sides, or ".join(f"scenario={side.scenario.name}" for side in matchup.sides.values())
+            raise Unsupported(f"A gate needs {scenarios} on both.")
+    refusals = [[f"The {name}: {s.refusal}" for name, s in m.sides.items() if s.refusal] for m in matchups]
+    if all(refusals):
+        raise Unsupported(refusals[0][0])
+    offers = [offer for matchup in matchups for offer in matchup.offers.values()]
+    for name in criteria.scores:
+        if not any(name in offer.scores for offer in offers):
+            raise ConfigError(f"{name} needs {what_gives(name)}. Set that, or leave the score out.")
+    for name in criteria.costs:
+        metric = definition(name)
+        if name.startswith("efficiency.") and not any(offer.method and offer.work for offer in offers):
+            raise ConfigError(f"--metric {name} needs scenario.latency and scenario.efficiency. Set both to true.")
+        if metric.method and not any(offer.method == metric.method for offer in offers):
+            raise ConfigError(
+                f"--metric {name} needs scenario.method={metric.method} and scenario.latency=true. Set those, or "
+                "gate both kinds of call with -m scenario.method=forward,generate."
+            )
+        if metric.unit == "B" and not any(offer.memory for offer in offers):
+            raise ConfigError(f"--metric {name} needs scenario.memory=true. Set it, or leave the metric out.")
+
+
+def _notices(experiment: Experiment) -> Iterator[Notice]:
+    yield from experiment.notices
+    for key in experiment.scenario.changed():
+        if key in ("trials", "iterations", "duration"):
+            yield not_applicable(f"scenario.{key}", "a gate measures until its verdict is clear or --budget ends")
+        if key == "profile":
+            yield not_applicable("scenario.profile", "a gate takes no profile; an ordinary run does")
+    if experiment.resume:
+        yield not_applicable("resume", "a gate always measures afresh")
+    for entry in (experiment.launcher.env.get("PYTHONPATH") or "").split(os.pathsep):
+        if entry and not os.path.exists(entry):
+            message = f"{entry} in launcher.env.PYTHONPATH does not exist, so no code came from it. Check the path."
+            yield Notice(code="missing_path", message=message)
 
 
 @dataclass
@@ -43,6 +102,7 @@ class Gate:
     """Fills `verdict` as it goes, so that whatever ends it, what has been found can be reported."""
 
     def __init__(self, matchups: Sequence[Matchup], criteria: Criteria, limits: Limits, verdict: Verdict) -> None:
+        _check(matchups, criteria)
         self.matchups, self.criteria, self.limits, self.verdict = matchups, criteria, limits, verdict
         self._name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}"
         self.folder = self._folder_of(matchups[0])
@@ -73,7 +133,7 @@ class Gate:
             self.verdict.failures += [Failure(matchup.label, s, "unsupported", why) for s, why in refusals.items()]
             if not refusals:
                 with bench.holding(matchup.sides[CANDIDATE]):
-                    _Point(self, matchup, folder, bench).judge()
+                    _Point(self, matchup, folder, bench).judge(len(self.matchups))
         self.verdict.account_for(self.criteria)
         failed = {(failure.side, failure.status) for failure in self.verdict.failures}
         self.verdict.refused = not self.verdict.comparisons and failed == {(side, "unsupported") for side in SIDES}
@@ -81,21 +141,17 @@ class Gate:
 
 class _Point:
     def __init__(self, gate: Gate, matchup: Matchup, folder: Path, bench: Bench) -> None:
-        self._matchup, self._folder, self._bench = matchup, folder, bench
+        self._matchup, self._label, self._folder, self._bench = matchup, matchup.label, folder, bench
         self._criteria, self._limits, self._verdict = gate.criteria, gate.limits, gate.verdict
-        self._label, self._points, self._remark = (
-            matchup.label,
-            len(gate.matchups),
-            gate.verdict.remarks_on(matchup.label),
-        )
+        self._remark = gate.verdict.remarks_on(matchup.label)
         self._place = {"point": matchup.label, "folder": str(folder), "pairs": 0, "seconds": 0}
         gate.verdict.points.append(self._place)
 
-    def judge(self) -> None:
+    def judge(self, points: int) -> None:
         criteria, matchup = self._criteria, self._matchup
         scored = bool(matchup.scored_by and (criteria.scores or not criteria.named))
         played = bool(criteria.costs) or not (criteria.named or matchup.stand_in)
-        shares = self._points * max(1, scored + played)  # scores and costs each get half of a point's share
+        shares = points * max(1, scored + played)  # scores and costs each get half of a point's share
         if matchup.scored_by and not scored:
             self._remark("not_applicable", f"{matchup.scored_by} was not judged: --metric names no score.")
         if scored:
@@ -173,7 +229,7 @@ class _Point:
 
     def _pass_on_warnings(self, ranks: dict[str, list[Rank]]) -> None:
         found = {
-            side: [*notices(experiment), *(notice for rank in ranks[side] for notice in rank["warnings"])]
+            side: [*_notices(experiment), *(notice for rank in ranks[side] for notice in rank["warnings"])]
             for side, experiment in self._matchup.sides.items()
         }
         for side in SIDES:
@@ -188,9 +244,8 @@ class _Point:
             shapes = ", ".join(f"{key} {size}" for key, size in new.effective["input_shapes"].items() if size)
             self._remark("random_inputs", f"Times and memory are of forward calls on random inputs ({shapes}).")
         if old.settings == new.settings:
-            self._remark(
-                "same_sides", "Both sides have the same settings, so this gate shows only the machine's noise."
-            )
+            message = "Both sides have the same settings, so this gate shows only the machine's noise."
+            self._remark("same_sides", message)
         outputs = [output for side in SIDES if (output := pair["sides"][side].get("output"))]
         comparable = len(outputs) == 2 and old.effective.get("random_weights") == new.effective.get("random_weights")
         if comparable and (how := output_difference(*outputs)):

@@ -1,10 +1,16 @@
 """The one way in which a study reaches workers: `measure` for a point alone, `heat` for points that take turns."""
 
+import math
+import os
+import platform
 import random
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Self
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
 
 from steadybench.analysis.assemble import timestamp
 from steadybench.analysis.verdicts.pairs import Side
@@ -12,14 +18,116 @@ from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.errors import PointFailure
 from steadybench.core.result import Result, Trial
-from steadybench.launchers.base import Launchers
+from steadybench.launchers.base import Launchers, Report
 from steadybench.launchers.interpreter import devices_of
 from steadybench.measure.session import Progress, Stage
-from steadybench.studies.bench.player import TURNS, Entrant, EntrantFailure, Player
 from steadybench.studies.points import Point
+from steadybench.studies.watchdog import Watchdog
 from steadybench.system import cgroup
 
+_TURNS = "steadybench.measure.turns"
 BUSY_CORES = 0.1
+
+
+@dataclass(eq=False)
+class Entrant:
+    """A point as the bench takes it, and what has been learnt from its workers so far."""
+
+    experiment: Experiment
+    log: Path
+    name: str = ""  # among the others of its study
+    patience: float = math.inf  # seconds, before a worker that is stuck counts as hanging
+    quiet: bool = False  # whether its steps go unreported
+    first_start: float = 0  # the seconds of it, with its imports, downloads and cold caches; 0 until it has run
+    idle_cores: float | None = None  # what it uses between calls
+
+
+class Ready(TypedDict):
+    """A rank's answer to `begin`."""
+
+    host: str
+    pids: list[int]
+    call: float  # seconds, of its fastest so far
+    held: int  # bytes
+
+
+class EntrantFailure(PointFailure):
+    def __init__(self, entrant: Entrant, message: str, status: str) -> None:
+        super().__init__(message, status)
+        self.entrant = entrant
+        self.crowded = False  # it failed to start while others were alive
+
+
+class Player(ExitStack):
+    """An entrant's fresh worker, for a `with` block. Whatever is asked of it may raise EntrantFailure."""
+
+    def __init__(self, entrant: Entrant, launchers: Launchers, report: Report) -> None:
+        super().__init__()
+        self.entrant, self._report = entrant, report
+        self._started = time.monotonic()
+        self._engine_pids: list[int] = []
+        self._paused = False
+        self._watchdog = Watchdog(entrant.patience, list, lambda: False)
+        with self._step("starting"):
+            self.worker = worker = self.enter_context(launchers.start(entrant.experiment, entrant.log, self._progress))
+        self.callback(self.pause, False)
+        self._watchdog = Watchdog(
+            entrant.patience,
+            lambda: [*worker.pids, *self._engine_pids],
+            lambda: entrant.experiment.backend.compiles or worker.awaits_errand,
+        )
+
+    def _progress(self, event: Progress) -> None:
+        self._watchdog.progressed(event)
+        if not self.entrant.quiet:
+            self._report(event._replace(phase=f"{event.phase} ({self.entrant.name})") if self.entrant.name else event)
+
+    @contextmanager
+    def _step(self, phase: str, expected: float | None = None) -> Iterator[None]:
+        try:
+            with self._watchdog.watching(phase, expected):
+                yield
+        except PointFailure as failure:
+            raise EntrantFailure(self.entrant, str(failure), failure.status) from None
+
+    def ask(self, job: str, phase: str = "starting", expected: float | None = None, **arguments: Any) -> list[Any]:
+        """Each rank's answer. `expected` is the seconds that such a job took before."""
+        self.pause(False)
+        with self._step(phase, expected):
+            return self.worker.ask(job, **arguments)
+
+    def begin(self, memory: bool) -> None:
+        """Load the model and warm it up for turns."""
+        ranks: list[Ready] = self.ask(f"{_TURNS}.begin", memory=memory)
+        self.call_seconds = max(rank["call"] for rank in ranks)
+        self.held_bytes = sum(rank["held"] for rank in ranks)
+        local = [rank for rank in ranks if rank["host"] == platform.node()]
+        self._engine_pids = [pid for rank in local for pid in rank["pids"]]
+        self.start_seconds = time.monotonic() - self._started
+        self.entrant.first_start = self.entrant.first_start or self.start_seconds
+        self.entrant.quiet = True  # its later workers only repeat these steps
+
+    def burst(self, calls: int) -> None:
+        self.ask(f"{_TURNS}.burst", "timed calls", calls * self.call_seconds, calls=calls)
+
+    def stint(self, calls: int, seconds: float) -> None:
+        self.ask(f"{_TURNS}.stint", "timed calls", calls=calls, seconds=seconds)
+
+    def pause(self, paused: bool) -> None:
+        """Stop every process of the engine, until the next question."""
+        for pid in self._engine_pids if paused != self._paused else ():
+            with suppress(ProcessLookupError):  # the next question finds out what became of it
+                os.kill(pid, signal.SIGSTOP if paused else signal.SIGCONT)
+        self._paused = paused
+
+    def finish(self, with_output: bool, with_work: bool) -> Side:
+        """`with_work` counts the operations and bytes of a call too."""
+        side = Side(settings=self.entrant.experiment.settings(), start_method=self.worker.start_method, ranks=[])
+        for answer in self.ask(f"{_TURNS}.finish", "reading what ran", with_output=with_output, with_work=with_work):
+            side["ranks"].append(answer["record"])
+            if answer["output"]:
+                side.setdefault("output", answer["output"])
+        return side
 
 
 class Observer:
@@ -50,7 +158,6 @@ class Heat(ExitStack):
     def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool) -> None:
         super().__init__()
         self._start, self._memory, self._timed = start, memory, timed
-        self._ends: dict[Entrant, ExitStack] = {}
         self._random = random.Random()  # unseeded, so that no order favours the same entrant in every heat
         self.players: dict[Entrant, Player] = {}
         self.pausing = False  # one uses the CPU between its calls, so each is stopped outside its own turn
@@ -59,13 +166,12 @@ class Heat(ExitStack):
         room = cgroup.free_memory() if self.players else None
         if room is not None and any(room <= other.held_bytes for other in self.players.values()):  # swapping is silent
             raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
-        end = self._ends[entrant] = self.enter_context(ExitStack())
-        self.players[entrant] = end.enter_context(self._start(entrant))
+        self.players[entrant] = self.enter_context(self._start(entrant))
         try:
             with self._playing(entrant) as player:
                 player.begin(self._memory)
                 if self._timed and entrant.idle_cores is None:
-                    entrant.idle_cores = player.idle_cores()
+                    entrant.idle_cores = max(player.ask(f"{_TURNS}.idle_cores", "resting", player.call_seconds))
         except EntrantFailure as failure:
             failure.crowded = bool(self.players)
             raise
@@ -78,8 +184,7 @@ class Heat(ExitStack):
         try:
             yield self.players[entrant]
         except EntrantFailure:
-            del self.players[entrant]
-            with self._ends.pop(entrant):
+            with self.players.pop(entrant):
                 raise
 
     def orders(self, turns: int) -> list[list[Entrant]]:
@@ -96,14 +201,11 @@ class Heat(ExitStack):
 
     def leave(self, entrant: Entrant, with_output: bool = False, with_work: bool = False) -> Side:
         """End its worker, and give the record of all its turns."""
-        with self._playing(entrant) as player:
-            side = player.finish(with_output, with_work)
-        del self.players[entrant]
-        self._ends.pop(entrant).close()
-        return side
+        with self.players.pop(entrant) as player:
+            return player.finish(with_output, with_work)
 
 
-class Bench:
+class Bench(AbstractContextManager["Bench"]):
     """For a `with` block in one thread: the kernel ends its fork servers with the thread that started them.
 
     `many` is whether more than one worker will be needed.
@@ -113,13 +215,10 @@ class Bench:
         self.observer = observer
         self._launchers = Launchers(many)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *details: object) -> None:
         self._launchers.close()
 
-    def _start(self, entrant: Entrant) -> Player:
+    def start(self, entrant: Entrant) -> Player:
         return Player(entrant, self._launchers, self.observer.progress)
 
     def holding(self, experiment: Experiment) -> AbstractContextManager[None]:
@@ -132,7 +231,7 @@ class Bench:
 
     def ask(self, entrant: Entrant, job: str, **arguments: Any) -> list[Any]:
         """Each rank's answer to a job that measures nothing, from a worker of its own. Raises EntrantFailure."""
-        with self._start(entrant) as player:
+        with self.start(entrant) as player:
             return player.ask(job, **arguments)
 
     def measure(self, entrant: Entrant, scores_only: bool = False) -> Trial:
@@ -140,9 +239,9 @@ class Bench:
         trial = Trial(status="ok", error=None, started_at=timestamp(), seconds=0, start_method="", ranks=[])
         started = time.monotonic()
         try:
-            with self._start(entrant) as player:
-                trial["start_method"] = player.start_method
-                trial["ranks"] = player.ask(f"{TURNS}.score" if scores_only else "steadybench.launchers.worker.trial")
+            with self.start(entrant) as player:
+                trial["start_method"] = player.worker.start_method
+                trial["ranks"] = player.ask(f"{_TURNS}.score" if scores_only else "steadybench.launchers.worker.trial")
         except PointFailure as failure:
             trial["status"], trial["error"] = failure.status, redact.scrub(str(failure))
         trial["seconds"] = time.monotonic() - started
@@ -151,7 +250,7 @@ class Bench:
     @contextmanager
     def heat(self, entrants: Iterable[Entrant], *, memory: bool = False, timed: bool = True) -> Iterator[Heat]:
         """A fresh worker for each, started in this order, loaded and warm. Raises EntrantFailure."""
-        with Heat(self._start, memory, timed) as heat:
+        with Heat(self.start, memory, timed) as heat:
             for entrant in entrants:
                 heat.enter(entrant)
             yield heat

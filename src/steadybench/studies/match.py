@@ -17,8 +17,7 @@ from steadybench.config.placement import STRATEGIES
 from steadybench.core import redact
 from steadybench.core.result import Notice, Trial
 from steadybench.launchers.interpreter import devices_of
-from steadybench.studies.bench.bench import BUSY_CORES, Bench
-from steadybench.studies.bench.player import Entrant, EntrantFailure, Player
+from steadybench.studies.bench import BUSY_CORES, Bench, Entrant, EntrantFailure, Player
 from steadybench.system import gpus
 
 MOST_TURNS = 20
@@ -82,16 +81,13 @@ class Match:
         if why := why_apart([entrant.experiment for entrant in entrants]):
             self.alternate(why)
 
-    def _remark(self, code: str, message: str) -> None:
-        self.notices.append(Notice(code=code, message=message))
-
     def alternate(self, why: str) -> None:
         if not self._apart:
-            self._remark(
-                "alternating",
+            message = (
                 f"Whole processes alternated instead of taking turns, because {why}. The machine's drift then widens "
-                "the interval, and a verdict on time needs many more pairs.",
+                "the interval, and a verdict on time needs many more pairs."
             )
+            self.notices.append(Notice(code="alternating", message=message))
         self._apart = True
 
     def play(self) -> Pair:
@@ -158,8 +154,8 @@ class Match:
     def _name_the_busy(self) -> None:
         for entrant in () if self._played else self._order:
             if (entrant.idle_cores or 0) > BUSY_CORES:
-                self._remark(
-                    "busy_when_idle",
+                message = (
                     f"The {entrant.name} kept using {entrant.idle_cores:.1f} cores between calls, so each worker was "
-                    "paused during the other's turn. Look for a background thread, or OMP_WAIT_POLICY=active.",
+                    "paused during the other's turn. Look for a background thread, or OMP_WAIT_POLICY=active."
                 )
+                self.notices.append(Notice(code="busy_when_idle", message=message))

@@ -1,1 +1,0 @@
-"""Measures points: one at a time, or in heats in which live workers take turns."""

@@ -1,1 +1,0 @@
-"""`bench gate`: a candidate against a baseline, measured now."""

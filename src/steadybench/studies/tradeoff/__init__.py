@@ -1,1 +1,0 @@
-"""`bench tradeoff`: what quantizing a model buys, and what it costs."""
