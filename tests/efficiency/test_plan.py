@@ -1,9 +1,11 @@
 """`bench plan`: its figures, and which points will not fit."""
 
+import tempfile
+
 import pytest
 
 from steadybench.compose.composer import Composer
-from steadybench.studies.plan import Estimate, Machine
+from steadybench.studies.plan import Estimate, Estimator, Machine
 from steadybench.system import gpus
 
 GIB = 2**30
@@ -26,6 +28,17 @@ def test_the_plan_sizes_a_model_far_larger_than_the_memory(bench):
 def test_a_model_that_cannot_be_read_is_unknown_and_the_others_are_sized(bench, llama, tmp_path):
     run = bench("plan", "-m", f"backend.model={tmp_path},{llama}")
     assert run.code == 0 and "size is unknown, because" in " ".join(run.out.split()) and "115,008" in run.out
+
+
+def test_the_log_is_kept_only_when_a_failure_points_to_it(tmp_path, monkeypatch):
+    experiment = Composer().experiment(["backend.model=a/b"])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(type(experiment.model), "estimator", "builtins.len")
+    Estimator().close()
+    with Estimator() as estimator:
+        reason = estimator.estimate(experiment).unknown["weights"]
+    (log,) = tmp_path.glob("*.log")
+    assert str(log) in reason and "TypeError" in log.read_text()
 
 
 def verdict(gibs, *overrides, device="cpu", **keys):

@@ -1,10 +1,9 @@
 """`bench compare`: judge two sets of stored results."""
 
 import sys
-from pathlib import Path
 
 from steadybench.cli import judging
-from steadybench.cli.arguments import Parser
+from steadybench.cli.arguments import Parser, user_path
 from steadybench.studies.compare import compare
 from steadybench.views import document
 from steadybench.views.verdict import describe
@@ -20,18 +19,14 @@ example:
 def main(arguments: list[str]) -> int:
     judging.remove_earlier(arguments)
     parser = Parser("bench compare", _DESCRIPTION, judging.EXIT_CODES)
-    parser.add_argument("baseline", metavar="BASELINE_DIR", help="an output folder, or a result file")
-    parser.add_argument("candidate", metavar="CANDIDATE_DIR")
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KEY", help="pair points that differ in this key; repeatable"
-    )
+    parser.add_argument("baseline", type=user_path, metavar="BASELINE_DIR", help="an output folder, or a result file")
+    parser.add_argument("candidate", type=user_path, metavar="CANDIDATE_DIR")
+    parser.add_repeatable("--ignore", metavar="KEY", help="pair points that differ in this key; repeatable")
     judging.add_arguments(parser)
     options = parser.parse_intermixed_args(arguments)
     criteria = judging.criteria_of(options)
     judging.check_files(options)
-    verdict = compare(
-        Path(options.baseline).expanduser(), Path(options.candidate).expanduser(), criteria, options.ignore
-    )
+    verdict = compare(options.baseline, options.candidate, criteria, options.ignore)
     report = describe(verdict, "Trials")
     judging.write_files(options, verdict.to_dict(), report)
     document.show(report, sys.stdout)

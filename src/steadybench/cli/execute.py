@@ -26,13 +26,13 @@ class Execution:
         self._grid = grid
         self._queue = queue_of(grid)
         self.plan = plan(grid)
-        self._first = next(iter(self.plan))
+        self._first = next(iter(self.plan)).experiment  # it says where the output goes
         self.results: list[Path] = []
         self.exit_code = EXIT_OK
 
     def run(self) -> None:
         """Whatever ends it, the points that have finished are in `results` and are reported."""
-        inline = isinstance(self._first.experiment.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
+        inline = isinstance(self._first.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
         observer = Display(sys.stderr, bars=not inline)
         bench = Bench(observer, many=self.plan.trials > 1)
         runner = ClusterRunner(self.plan, bench, self._queue) if self._queue else Runner(self.plan, bench)
@@ -41,9 +41,8 @@ class Execution:
                 for note in self._grid.notes:
                     observer.tell(note)
                 if self.plan.repeats:
-                    observer.tell(
-                        f"note: left out {units.counted(self.plan.repeats, 'point')} equal to an earlier one."
-                    )
+                    repeats = units.counted(self.plan.repeats, "point")
+                    observer.tell(f"note: left out {repeats} equal to an earlier one.")
                 runner.run()
         finally:
             self.results = runner.results
@@ -54,8 +53,7 @@ class Execution:
 
     def _write_page(self) -> None:
         """The results hold all that the page does, so no failure here is worth an error."""
-        experiment = self._first.experiment
-        path = experiment.folder / "report.html"
+        path = self._first.folder / "report.html"
         try:
             from steadybench.views.html.page import Report
 
@@ -66,11 +64,10 @@ class Execution:
             message = f"{path} was not written: {cause}. The results are intact. To try again: {retry}"
             document.show([Line(redact.scrub(message), "yellow", "warning")], sys.stderr)
         else:
-            if experiment.print_report:
+            if self._first.print_report:
                 document.show([Line(f"Report: {path}", "dim")], sys.stdout)
 
     def _report(self) -> None:
-        experiment = self._first.experiment
         report: Document
         if len(self.plan) == 1:
             result = store.read(self.results[0])
@@ -80,11 +77,11 @@ class Execution:
             where = Line(f"Results: {', '.join(map(str, self.plan.folders))}", "dim")
             report, statuses = [*sweep.describe(rows), where], {row.status for row in rows}
         self.exit_code = EXIT_OK if statuses == {"ok"} else EXIT_REFUSED if statuses == {"unsupported"} else EXIT_FAILED
-        if experiment.log_report:
-            store.log_report(experiment.folder, shlex.join(self._grid.command), document.plain(report))
+        if self._first.log_report:
+            store.log_report(self._first.folder, shlex.join(self._grid.command), document.plain(report))
         if len(self.plan) == 1 and self.exit_code:
             document.show(report, sys.stderr)
-        elif experiment.print_report:
+        elif self._first.print_report:
             document.show(report, sys.stdout)
         else:
             document.show([line for line in report if isinstance(line, Line) and "red" in line.style], sys.stderr)
@@ -92,7 +89,7 @@ class Execution:
     def how_to_resume(self) -> str:
         command = [word for word in self._grid.command if not word.startswith("resume=")]
         if not any(word.startswith("output_dir=") for word in command) and len(self.plan.folders) == 1:
-            command.append(f"output_dir={self._first.experiment.folder}")
+            command.append(f"output_dir={self._first.folder}")
         secret = f" Put your secret back for {redact.MASK}." if redact.MASK in " ".join(command) else ""
         done = f"{len(self.results)} of {units.counted(len(self.plan), 'point')} finished, and nothing stored is lost."
         return f"{done}{secret} To go on:\n  {shlex.join([*command, 'resume=true'])}"

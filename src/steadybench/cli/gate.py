@@ -5,12 +5,14 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import TYPE_CHECKING
 
 from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.verdict import SIDES, Verdict
 from steadybench.cli import judging
-from steadybench.cli.arguments import Parser, composer_for
+from steadybench.cli.arguments import Parser
+from steadybench.compose.cluster import queue_of
+from steadybench.compose.composer import Composer
+from steadybench.compose.grid import Grid
 from steadybench.config.offer import offer_of
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
@@ -21,9 +23,6 @@ from steadybench.studies.points import Point
 from steadybench.views import document
 from steadybench.views.progress import Display
 from steadybench.views.verdict import describe
-
-if TYPE_CHECKING:
-    from steadybench.compose.grid import Grid
 
 _DESCRIPTION = """\
 Measure a candidate against a baseline. The two take turns, a few calls at a time, in fresh pairs
@@ -41,19 +40,16 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("bench gate", _DESCRIPTION, judging.EXIT_CODES, usage)
     parser.add_config_arguments()
     for side in SIDES:
-        parser.add_argument(f"--{side}", action="append", metavar="'OVERRIDES'", help=f"for the {side} alone")
+        parser.add_repeatable(f"--{side}", metavar="'OVERRIDES'", help=f"for the {side} alone")
     judging.add_arguments(parser)
-    parser.add_argument("--budget", type=float, default=Limits.budget, metavar="SECONDS", help="for each point (300)")
-    parser.add_argument(
-        "--hang-after",
-        type=float,
-        default=Limits.hang_after,
-        metavar="SECONDS",
-        help="a side that is stuck this long fails (60)",
-    )
+    for flag, default, purpose in (
+        ("--budget", Limits.budget, "for each point"),
+        ("--hang-after", Limits.hang_after, "a side that is stuck this long fails"),
+    ):
+        parser.add_argument(flag, type=float, default=default, metavar="SECONDS", help=f"{purpose} ({default})")
     parser.add_argument("--alternate", action="store_true", help="never have both sides in memory at once")
     options = parser.parse_intermixed_args(arguments)
-    if options.baseline is None and options.candidate is None:
+    if not (options.baseline or options.candidate):
         parser.error("Say how the sides differ, with --baseline 'KEY=VALUE ...', --candidate 'KEY=VALUE ...' or both")
     return options
 
@@ -65,9 +61,7 @@ def split(side: str, text: str) -> list[str]:
         raise ConfigError(f"--{side} cannot be split into overrides: {error}. Check its quotes.") from None
 
 
-def _side(shared: "Grid", lines: list[str], method: str | None) -> Iterator[Point]:
-    from steadybench.compose.grid import Grid
-
+def _side(shared: Grid, lines: list[str], method: str | None) -> Iterator[Point]:
     grid = Grid(shared.composer, lines, shared.sweeping)
     for position, point in enumerate(grid):
         if method and offer_of(point.experiment.scenario, point.experiment).method == "auto":
@@ -76,7 +70,7 @@ def _side(shared: "Grid", lines: list[str], method: str | None) -> Iterator[Poin
         yield point
 
 
-def _matchups(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: Criteria) -> list[Matchup]:
+def _matchups(shared: Grid, own_lines: Mapping[str, Sequence[str]], criteria: Criteria) -> list[Matchup]:
     """Every point of the shared sweep. A side may sweep too, and then each of its points meets the other side."""
     everywhere = set.intersection(*(set(shared.lines(position)) for position in range(len(shared))))
     methods = {definition(name).method for name in criteria.named} - {None}
@@ -94,10 +88,8 @@ def _matchups(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: 
     return list(found.values())
 
 
-def prepared(shared: "Grid", own_lines: Mapping[str, Sequence[str]], criteria: Criteria, limits: Limits) -> Gate:
+def prepared(shared: Grid, own_lines: Mapping[str, Sequence[str]], criteria: Criteria, limits: Limits) -> Gate:
     """`own_lines` are each side's overrides. Raises ConfigError."""
-    from steadybench.compose.cluster import queue_of
-
     criteria.require_known()
     if queue_of(shared) is not None:
         raise ConfigError(
@@ -122,11 +114,8 @@ def main(arguments: list[str]) -> int:
     judging.remove_earlier(arguments)
     options = _options(arguments)
     criteria, limits = judging.criteria_of(options), Limits(options.budget, options.hang_after, options.alternate)
-
-    from steadybench.compose.grid import Grid
-
-    shared = Grid(composer_for(options), options.overrides, options.multirun)
-    own_lines = {side: [line for text in vars(options)[side] or () for line in split(side, text)] for side in SIDES}
+    shared = Grid(Composer(options.config_name, options.config_dir), options.overrides, options.multirun)
+    own_lines = {side: [line for text in vars(options)[side] for line in split(side, text)] for side in SIDES}
     gate = prepared(shared, own_lines, criteria, limits)
     judging.check_files(options)
     with Display(sys.stderr) as observer:

@@ -3,11 +3,10 @@
 import argparse
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from steadybench.analysis.verdicts.criteria import Criteria
-from steadybench.cli.arguments import Parser
+from steadybench.cli.arguments import Parser, user_path
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError
 from steadybench.studies import write
@@ -18,17 +17,10 @@ EXIT_CODES = "Exit codes: 0 pass, 1 a regression or a side failed, 2 refused, 3 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--threshold", default="5%", metavar="PERCENT", help="how much worse is too much (5%%)")
-    parser.add_argument(
-        "--metric",
-        action="append",
-        default=[],
-        metavar="NAME[=PERCENT]",
-        help="judge only these; repeatable. quality.accuracy=1%% may lose 1%% of the baseline, =1pt one point",
-    )
+    purpose = "judge only these; repeatable. quality.accuracy=1%% may lose 1%% of the baseline, =1pt one point"
+    parser.add_repeatable("--metric", metavar="NAME[=PERCENT]", help=purpose)
     for flag, example in (("--floor", "at least this: quality.f1=0.9"), ("--ceiling", "at most this: quality.kl=0.01")):
-        parser.add_argument(
-            flag, action="append", default=[], metavar="SCORE=VALUE", help=f"the candidate must score {example}"
-        )
+        parser.add_repeatable(flag, metavar="SCORE=VALUE", help=f"the candidate must score {example}")
     add_file_arguments(parser)
 
 
@@ -38,7 +30,7 @@ def criteria_of(options: argparse.Namespace) -> Criteria:
 
 def add_file_arguments(parser: Parser) -> None:
     for flag, purpose in (("--markdown", "for a job summary or a pull request"), ("--json", "for scripts")):
-        parser.add_argument(flag, type=lambda text: Path(text).expanduser(), metavar="FILE", help=f"write it {purpose}")
+        parser.add_argument(flag, type=user_path, metavar="FILE", help=f"write it {purpose}")
 
 
 def remove_earlier(arguments: list[str]) -> None:

@@ -3,8 +3,9 @@
 import sys
 
 from steadybench.analysis.rows import Row
-from steadybench.cli.arguments import Parser, composer_for
+from steadybench.cli.arguments import Parser
 from steadybench.compose.cluster import queue_of
+from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import EXIT_OK
@@ -37,7 +38,7 @@ def main(arguments: list[str]) -> int:
     parser.add_config_arguments()
     parser.add_argument("--no-estimates", action="store_true", help="only check and list: read no model's shape")
     options = parser.parse_intermixed_args(arguments)
-    grid = Grid(composer_for(options), options.overrides, options.multirun)
+    grid = Grid(Composer(options.config_name, options.config_dir), options.overrides, options.multirun)
     queue_of(grid)
     checked = plan(grid)
     for note in grid.notes:

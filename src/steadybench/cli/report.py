@@ -1,12 +1,13 @@
 """`bench report`: write stored results as one HTML file."""
 
 import sys
-from pathlib import Path
 
-from steadybench.cli.arguments import Parser
+from steadybench.cli.arguments import Parser, user_path
 from steadybench.core import store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK
+from steadybench.studies import write
 from steadybench.views.document import printable
+from steadybench.views.html.page import FILES, Report
 
 _DESCRIPTION = """\
 Write stored results, gates and tradeoffs as one HTML file that works offline.
@@ -21,14 +22,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("places", nargs="+", metavar="DIR", help="output folders, or result and verdict files")
     parser.add_argument("--output", "-o", default="report.html", metavar="FILE", help="where to write it (report.html)")
     options = parser.parse_intermixed_args(arguments)
-    output = Path(options.output).expanduser()
+    output = user_path(options.output)
     if output.is_dir() or output.suffix == ".json":  # which could be a result, and those are never destroyed
         parser.error(f"-o {output} is {'a folder' if output.is_dir() else 'a JSON file'}. Give a name such as out.html")
-
-    from steadybench.studies import write
-    from steadybench.views.html.page import FILES, Report
-
-    report = Report(store.find((Path(place).expanduser() for place in options.places), FILES))
+    report = Report(store.find(map(user_path, options.places), FILES))
     for message in report.unreadable:
         print(f"warning: {printable(message)} It is left out.", file=sys.stderr)
     write(output, report.html())

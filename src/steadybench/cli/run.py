@@ -2,7 +2,7 @@
 
 import argparse
 
-from steadybench.cli.arguments import Parser, composer_for
+from steadybench.cli.arguments import Parser
 from steadybench.cli.main import COMMANDS
 from steadybench.config.experiment import GROUPS
 from steadybench.config.packaged import packaged_configs
@@ -22,10 +22,8 @@ def _epilog() -> str:
     lines = ["commands:", *(f"  bench {name:<10}{purpose}" for name, purpose in COMMANDS.items())]
     lines += ["", "groups (GROUP=CHOICE):"]
     for group, base in GROUPS.items():
-        names = {choice.name for choice in base.choices()} | {
-            p.stem for p in packaged_configs().glob(f"{group}/*.yaml")
-        }
-        lines.append(f"  {group:<16}{', '.join(sorted(names))}")
+        files = {path.stem for path in packaged_configs().glob(f"{group}/*.yaml")}
+        lines.append(f"  {group:<16}{', '.join(sorted(files | {choice.name for choice in base.choices()}))}")
     lines += ["", "`bench --cfg job` lists every key with its value; docs/options.md explains them."]
     return "\n".join([*lines, "Exit codes: 0 all ok, 1 a point failed, 2 refused, 130 interrupted."])
 
@@ -59,15 +57,17 @@ def main(arguments: list[str]) -> int:
         parser.error("--run measures one point and -m sweeps, so they cannot go together")
     if options.run:
         options.overrides.append("hydra.mode=RUN")
-    composer = composer_for(options)
-    if options.cfg or options.info or options.shell_completion or options.hydra_help:
-        from steadybench.compose.inspection import inspect
 
+    from steadybench.compose.composer import Composer  # importing Hydra would double the time of --help
+    from steadybench.compose.grid import Grid
+    from steadybench.compose.inspection import inspect
+
+    composer = Composer(options.config_name, options.config_dir)
+    if options.cfg or options.info or options.shell_completion or options.hydra_help:
         inspect(composer, options, parser)
         return EXIT_OK
 
-    from steadybench.cli.execute import Execution
-    from steadybench.compose.grid import Grid
+    from steadybench.cli.execute import Execution  # and this would slow tab completion
 
     execution = Execution(Grid(composer, options.overrides, options.multirun))
     try:

@@ -1,6 +1,5 @@
 """Judges stored results. They were measured at different moments, so they support less than a gate does."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -155,10 +154,6 @@ def _doubt_times(verdict: Verdict, point: str, sides: dict[str, Result]) -> None
         "The intervals cover the spread among each side's trials, not a change in the machine's speed between the "
         "two runs. Confirm a verdict on time with bench gate.",
     )
-    doubts = defaultdict(list)
     for side, result in sides.items():
-        for notice in result.warnings:
-            if notice["code"] in _DOUBTS:
-                doubts[side].append(notice["code"])
-    for side, codes in doubts.items():
-        remark("doubtful_times", f"The {side}'s times were stored with warnings ({', '.join(codes)}). See bench show.")
+        if codes := ", ".join(notice["code"] for notice in result.warnings if notice["code"] in _DOUBTS):
+            remark("doubtful_times", f"The {side}'s times were stored with warnings ({codes}). See bench show.")

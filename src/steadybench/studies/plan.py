@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -46,8 +45,9 @@ class Estimator(ExitStack):
         super().__init__()
         self._players: dict[str, Player] = {}
         self._fatal: dict[str, str] = {}  # a model that ended its worker is not tried again
-        self._log = Path(tempfile.mkdtemp(prefix="steadybench-"), "worker.log")
-        self.callback(lambda: self._fatal or shutil.rmtree(self._log.parent))  # a failure's message points to it
+        with tempfile.NamedTemporaryFile(prefix="steadybench-", suffix=".log", delete=False) as log:
+            self._log = Path(log.name)
+        self.callback(lambda: None if self._fatal else self._log.unlink())  # the message of a failure points to it
         self._bench = self.enter_context(Bench(Observer(), many=False))
 
     def estimate(self, experiment: Experiment) -> Estimate:
