@@ -14,7 +14,7 @@ from support.sweeps import save_many, save_point
 
 import steadybench
 from steadybench.studies import sweep as runner
-from steadybench.views.html import page, samples
+from steadybench.views.html import detail, page
 from steadybench.views.html.entries import Entry, Points
 
 
@@ -80,13 +80,13 @@ def test_the_report_never_replaces_a_result(bench, tmp_path):
 
 @given(st.lists(st.floats(0.001, 10), min_size=1, max_size=300), st.integers(2, 50))
 def test_thinning_keeps_the_extremes(times, most):
-    kept = [times[index] for index in samples.thinned(times, most)]
+    kept = [times[index] for index in detail.thinned(times, most)]
     assert len(kept) <= most and (min(kept), max(kept)) == (min(times), max(times))
 
 
 def test_the_charts_account_for_every_call_of_the_slowest_rank(tmp_path):
     quick, slow = records.rank([0.01] * 500, warmup=[0.1]), records.rank([0.02] * 499 + [3.0], warmup=[0.2])
-    charts = samples.charts(records.save(tmp_path, [records.trial(quick, slow)]), most=20)
+    charts = detail.charts(records.save(tmp_path, [records.trial(quick, slow)]), most=20)
     warm, timed = charts["timeline"]["phases"]
     assert (warm["y"], timed["x"][-1], timed["y"][-1], min(timed["y"])) == ([9.0, 0.2], 502, 3.0, 0.02)
     counts = charts["histogram"]["counts"]

@@ -4,7 +4,6 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from steadybench.config import values
@@ -90,14 +89,8 @@ def _number(key: str, text: str) -> float | None:
     return None if math.isnan(value) else value
 
 
-@dataclass(frozen=True)
 class Condition:
-    key: str
-    sign: str
-    wanted: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Condition":
+    def __init__(self, text: str) -> None:
         match = re.fullmatch(r"\s*([\w.-]+)\s*([<>=!][<>=! ]*+)(.+?)\s*", text)
         key, sign, wanted = (match[1], match[2].replace(" ", ""), match[3]) if match else ("", "", "")
         if match and sign not in _OPERATORS:
@@ -109,7 +102,7 @@ class Condition:
                 f"--where {text} cannot be read. Write a key, a sign and a value in the key's unit, in quotes: "
                 "'memory.peak<2GiB', 'latency<=50ms', 'quality.accuracy>=90%' or 'status=ok'."
             )
-        return cls(key, sign, wanted)
+        self.key, self.sign, self.wanted = key, sign, wanted
 
     def holds(self, flat: Record) -> bool:
         """A figure that was not measured is neither under nor over any limit."""

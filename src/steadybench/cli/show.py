@@ -49,7 +49,7 @@ def _readable(paths: list[Path]) -> Iterator[tuple[query.Record, str, Row]]:
 
 def main(arguments: list[str]) -> int:
     options = _options(arguments)
-    conditions = [query.Condition.parse(text) for text in options.where]
+    conditions = [query.Condition(text) for text in options.where]
     asked, paths = [*options.sort, *(condition.key for condition in conditions)], store.find(options.places)
     everything, ordered = [], []
     columns: dict[str, None] = {}

@@ -25,7 +25,7 @@ class Line:
 class Table:
     headers: Sequence[str]
     align: str  # "l" or "r" for each column
-    rows: list[Sequence[str]] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
     styles: dict[int, str] = field(default_factory=dict)  # by row
 
 

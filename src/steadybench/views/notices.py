@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from steadybench.analysis.rows import grouped
 from steadybench.core.result import Notice
 from steadybench.views.document import Line
 
@@ -23,7 +24,11 @@ def where(numbers: Sequence[int]) -> str:
     return f" (#{', '.join(map(str, numbers[:_MOST_LISTED]))}{more})" if numbers else ""
 
 
-def _line(notices: list[tuple[Notice, int | None]]) -> Line:
+def note(text: str, numbers: Sequence[int] = ()) -> Line:
+    return Line(text, "cyan", f"note{where(numbers)}")
+
+
+def _line(notices: list[tuple[Notice, int]]) -> Line:
     """Of notices of one kind, each with the number of its point."""
     seen = {notice["code"] for notice, _ in notices}
     codes = [code for code in _NOISE if code in seen] or list(seen)
@@ -34,23 +39,20 @@ def _line(notices: list[tuple[Notice, int | None]]) -> Line:
     if len(codes) > 1:
         text = f"The machine was noisy: {', '.join(_NOISE[code] for code in codes)}. {text}"
     if codes[0] in NOTES:
-        return Line(text, "cyan", f"note{where(numbers)}")
+        return note(text, numbers)
     return Line(text, "yellow", f"warning{where(numbers)} [{', '.join(codes)}]")
 
 
-def _lines(notices: Iterable[tuple[Notice, int | None]]) -> list[Line]:
-    kinds: dict[str, list[tuple[Notice, int | None]]] = {}
-    for notice, number in notices:
+def of_points(each: Iterable[Iterable[Notice]], first: int = 1) -> list[Line]:
+    """A warning that several points have is given once, with their numbers."""
+
+    def kind(notice: Notice) -> str:
         code = notice["code"]
-        kind = "noise" if code in _NOISE else code if number and code != "not_applicable" else notice["message"]
-        kinds.setdefault(kind, []).append((notice, number))
+        return "noise" if code in _NOISE else code if first and code != "not_applicable" else notice["message"]
+
+    kinds = grouped((kind(n), (n, number)) for number, notices in enumerate(each, first) for n in notices)
     return list(map(_line, kinds.values()))
 
 
 def of_point(notices: Iterable[Notice]) -> list[Line]:
-    return _lines((notice, None) for notice in notices)
-
-
-def of_points(each: Iterable[Iterable[Notice]]) -> list[Line]:
-    """A warning that several points have is given once, with their numbers."""
-    return _lines((notice, number) for number, notices in enumerate(each, 1) for notice in notices)
+    return of_points([notices], first=0)  # which stands for no number

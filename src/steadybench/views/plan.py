@@ -1,11 +1,13 @@
 """The points of a plan as a table, with what each will need."""
 
-from steadybench.analysis.rows import Row, varying_keys
+from collections.abc import Iterator
+
+from steadybench.analysis.rows import Row, grouped, varying_keys
 from steadybench.studies.plan import Estimate, Fit
 from steadybench.studies.points import Plan
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-from steadybench.views.notices import where
+from steadybench.views.notices import note, where
 from steadybench.views.sweep import footnotes, setting_text, short_names
 
 Sizes = dict[int, tuple[Estimate, Fit]]  # by the point's number; one that is refused has none
@@ -28,34 +30,23 @@ def _cells(estimate: Estimate, fit: Fit) -> list[str]:
     ]
 
 
-def _fit_lines(sizes: Sizes) -> Document:
-    groups: dict[tuple[str, str, int], list[int]] = {}
-    for number, (_, fit) in sizes.items():
-        if fit.verdict in _VERDICTS:
-            groups.setdefault((fit.verdict, fit.place, fit.room), []).append(number)
-    lines: Document = []
+def _fit_lines(sizes: Sizes) -> Iterator[Line]:
+    groups = grouped(((f.verdict, f.place, f.room), n) for n, (_, f) in sizes.items() if f.verdict in _VERDICTS)
     for (verdict, place, room), numbers in groups.items():
         needs = [sizes[number][1].need for number in numbers]
         need = " to ".join(dict.fromkeys(units.quantity(pick(needs), "B") for pick in (min, max)))
         tag, ending = _VERDICTS[verdict]
         text = f"Weights and cache take {need}, " + ending.format(room=f"{place} ({units.quantity(room, 'B')})")
-        lines.append(Line(text, f"bold {_STYLES[verdict]}", tag + where(numbers)))
-    return lines
+        yield Line(text, f"bold {_STYLES[verdict]}", tag + where(numbers))
 
 
-def _notes(sizes: Sizes) -> Document:
-    groups: dict[str, list[int]] = {}
-    for number, (estimate, fit) in sizes.items():
-        texts = list(estimate.caveats)
-        for reason in dict.fromkeys(estimate.unknown.values()):
-            names = [_HEADERS[name] for name, why in estimate.unknown.items() if why == reason]
-            subject = "The model's size" if "parameters" in names else f"The size of the {' and '.join(names)}"
-            texts.append(f"{subject} is unknown, because {reason.replace('The ', 'the ', reason.startswith('The '))}.")
-        if fit.verdict == "unknown" and fit.place:
-            texts.append(f"Whether it fits is unknown, because {fit.place}.")
-        for text in texts:
-            groups.setdefault(text, []).append(number)
-    return [Line(text, "cyan", f"note{where(numbers)}") for text, numbers in groups.items()]
+def _caveats(estimate: Estimate, fit: Fit) -> Iterator[str]:
+    yield from estimate.caveats
+    for reason, names in grouped((why, _HEADERS[name]) for name, why in estimate.unknown.items()).items():
+        subject = "The model's size" if "parameters" in names else f"The size of the {' and '.join(names)}"
+        yield f"{subject} is unknown, because {reason.replace('The ', 'the ', reason.startswith('The '))}."
+    if fit.verdict == "unknown" and fit.place:
+        yield f"Whether it fits is unknown, because {fit.place}."
 
 
 def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
@@ -69,12 +60,12 @@ def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
             table.styles[number - 1] = style
     folders = ", ".join(map(str, checked.folders))
     title = f"{units.counted(len(checked), 'point')}, {units.counted(checked.trials, 'trial')}, into {folders}"
-    closing = []
+    caveats = grouped((text, number) for number, size in sizes.items() for text in _caveats(*size))
+    notes = [*_fit_lines(sizes), *footnotes(rows), *(note(text, numbers) for text, numbers in caveats.items())]
     if any((rows[number - 1].setting("launcher.nproc_per_node") or 1) > 1 for number in sizes):
-        closing.append("With several ranks, the weights and the cache are those of one rank.")
+        notes.append(note("With several ranks, the weights and the cache are those of one rank."))
     if checked.repeats:
-        closing.append(f"left out {units.counted(checked.repeats, 'point')} equal to an earlier one.")
+        notes.append(note(f"left out {units.counted(checked.repeats, 'point')} equal to an earlier one."))
     if any(row.status == "has a result" for row in rows):
-        closing.append("resume=true skips a point whose result is ok and still holds.")
-    notes = [*_fit_lines(sizes), *footnotes(rows), *_notes(sizes), *(Line(text, "cyan", "note") for text in closing)]
+        notes.append(note("resume=true skips a point whose result is ok and still holds."))
     return [Line(title, "bold"), Line(), table, Line(), *notes]

@@ -2,22 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Figure, Row, places, varying_keys
+from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Figure, Row, grouped, places, varying_keys
 from steadybench.core.metrics import METRICS, is_score
 from steadybench.core.result import LATENCIES
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-from steadybench.views.notices import of_points, where
+from steadybench.views.notices import note, of_points, where
 
 _COLUMNS = {row.name: row.column for row in METRICS.values() if row.column and row.unit != "share"}
 _WHERE_THERE_IS_ROOM = {row.name: row.column for row in METRICS.values() if row.column and row.unit == "share"}
 _ROOM = 120  # characters
 _LONGEST_VALUE = 40
-
-Column = tuple[str, str, Callable[[int], str]]  # its header, its alignment, and each row's cell
 
 
 def setting_text(value: Any) -> str:
@@ -52,10 +50,7 @@ def latency_text(latency: Figure | None) -> str:
 
 
 def footnotes(rows: list[Row]) -> list[Line]:
-    failures: dict[tuple[str, str], list[int]] = {}
-    for number, row in enumerate(rows, 1):
-        if row.error is not None:
-            failures.setdefault((row.status, row.error), []).append(number)
+    failures = grouped(((row.status, row.error), number) for number, row in enumerate(rows, 1) if row.error is not None)
     lines = []
     for (status, message), numbers in failures.items():
         path = rows[numbers[0] - 1].path
@@ -65,22 +60,15 @@ def footnotes(rows: list[Row]) -> list[Line]:
     spawned = [number for number, row in enumerate(rows, 1) if row.start_method == "spawn"]
     if spawned and any(row.start_method == "forkserver" and row.values.get("memory.peak") for row in rows):
         text = "These were spawned and others forked, which alone makes their peak higher. Set launcher.start_method."
-        lines.append(Line(text, "cyan", f"note{where(spawned)}"))
+        lines.append(note(text, spawned))
     return lines
 
 
-def _noise_note(rows: list[Row]) -> Line:
+def _noise_note(rows: list[Row]) -> str:
     if all(row.latency.trials for row in rows if row.latency):
-        return Line("≈ marks latencies that the trials cannot tell apart at 95%; ± is the 95% interval.", "dim")
-    return Line(
-        f"≈ marks latencies that overlap or lie within {SINGLE_TRIAL_NOISE:.0%}, as two runs of one point can. "
-        "scenario.trials=5 tells finer.",
-        "dim",
-    )
-
-
-def _width(columns: list[Column], rows: int) -> int:
-    return sum(max(len(header), *map(len, map(cell, range(rows)))) + 2 for header, _, cell in columns)
+        return "≈ marks latencies that the trials cannot tell apart at 95%; ± is the 95% interval."
+    rule = f"≈ marks latencies that overlap or lie within {SINGLE_TRIAL_NOISE:.0%}, as two runs of one point can."
+    return f"{rule} scenario.trials=5 tells finer."
 
 
 def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence[str] = ()) -> Document:
@@ -90,33 +78,28 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
     wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, *LATENCIES)}
     # A score without a value is itself a finding.
     present = {name for row in rows for name, value in row.values.items() if value is not None or is_score(name)}
-    figures = [name for name in wanted if name in present]
-
-    def rank(index: int) -> str:
-        return f"{'≈' * ranking[index][1]}{ranking[index][0]}" if index in ranking else ""
-
-    columns: list[Column] = [("#", "r", lambda i: str(i + 1))]
+    columns = [["#", *map(str, range(1, len(rows) + 1))]]  # each is its header, and then its cells
     for key, name in zip(keys, short_names(keys), strict=True):
-        columns.append((name, "l", lambda i, key=key: setting_text(rows[i].setting(key))))  # type: ignore[misc]
+        columns.append([name, *(setting_text(row.setting(key)) for row in rows)])
     if any(row.status != "ok" for row in rows):
-        columns.append(("status", "l", lambda i: rows[i].status))
+        columns.append(["status", *(row.status for row in rows)])
+    align = "r" + "l" * (len(columns) - 1)
     if any(row.latency for row in rows):
-        columns.append(("latency", "r", lambda i: latency_text(rows[i].latency)))
-    if ranking:
-        columns.append(("rank", "r", rank))
-    for name in figures:
-        columns.append((wanted[name], "r", lambda i, name=name: _figure(rows[i], name)))  # type: ignore[misc]
-    for name, header in _WHERE_THERE_IS_ROOM.items():
-        if name in present and name not in wanted and _width(columns, len(rows)) + len(header) + 4 <= _ROOM:
-            columns.append((header, "r", lambda i, name=name: _figure(rows[i], name)))  # type: ignore[misc]
-    table = Table([header for header, _, _ in columns], "".join(side for _, side, _ in columns))
+        columns.append(["latency", *(latency_text(row.latency) for row in rows)])
+    if ranks := {index: f"{'≈' * shared}{place}" for index, (place, shared) in ranking.items()}:
+        columns.append(["rank", *(ranks.get(index, "") for index in range(len(rows)))])
+    for name, header in [*wanted.items(), *(item for item in _WHERE_THERE_IS_ROOM.items() if item[0] not in wanted)]:
+        width = sum(max(map(len, column)) + 2 for column in columns)
+        if name in present and (name in wanted or width + len(header) + 4 <= _ROOM):
+            columns.append([header, *(_figure(row, name) for row in rows)])
+    headers, *cells = map(list, zip(*columns, strict=True))
+    table = Table(headers, align.ljust(len(columns), "r"), cells)
     for index, row in enumerate(rows):
-        table.rows.append([cell(index) for _, _, cell in columns])
         if row.status != "ok" or ranking.get(index, (0,))[0] == 1:
             table.styles[index] = "green" if row.status == "ok" else "red"
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in rows).items())
     models = {row.model for row in rows}
     title = f"{models.pop()}: " if len(models) == 1 else ""
-    noise = [_noise_note(rows)] if any(shared for _, shared in ranking.values()) else []
+    noise = [Line(_noise_note(rows), "dim")] if any(shared for _, shared in ranking.values()) else []
     heading = Line(f"{title}{units.counted(len(rows), 'point')} ({statuses})", "bold")
     return [heading, Line(), table, Line(), *noise, *footnotes(rows)]

@@ -9,7 +9,7 @@ from steadybench.core.metrics import SHARES, definition
 from steadybench.studies.tradeoff import CONTRAST
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
-from steadybench.views.notices import of_point
+from steadybench.views.notices import note, of_point
 from steadybench.views.units import figure
 
 _SIDES = ("baseline", "optimized")
@@ -97,9 +97,7 @@ def _remarks(data: dict[str, Any]) -> Iterator[Line | Table]:
         names, count = ", ".join(definition(score["metric"]).label for score in alike), alike[0]["count"]
         text = f"{names}: the two sides scored alike on all {count:,} examples. At 95%, up to"
         share = 1 - 0.05 ** (1 / count)
-        yield Line(
-            f"{text} {share:.1%} of other examples could still differ; score more to lower that.", "cyan", "note"
-        )
+        yield note(f"{text} {share:.1%} of other examples could still differ; score more to lower that.")
     yield from of_point(data["warnings"])
 
 

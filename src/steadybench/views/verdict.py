@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from steadybench.analysis.rows import grouped
 from steadybench.analysis.verdicts.rule import TOTAL
 from steadybench.analysis.verdicts.verdict import PAGE, Comparison, Reading, Scale, Verdict
 from steadybench.core.metrics import SHARES, definition, is_score
@@ -60,17 +61,14 @@ def in_bytes(found: Comparison) -> bool:
     return found.unit == "B" and found.allowed is not None
 
 
-def _bytes(difference: float) -> str:
-    return ("+" if difference > 0 else "") + units.quantity(difference, "B")
-
-
 def _changes(found: Comparison, reading: Reading) -> list[str]:
     """The change and its interval."""
     if reading.change is None:
         return ["-", "-"]
     if in_bytes(found):
         old, new = reading.baseline or 0, reading.candidate or 0
-        change, *ends = map(_bytes, [new - old, *(end * (old or PAGE) for end in reading.interval or ())])
+        sizes = [new - old, *(end * (old or PAGE) for end in reading.interval or ())]
+        change, *ends = ("+" * (size > 0) + units.quantity(size, "B") for size in sizes)
     else:
         change, *ends = map(_percent, [reading.change, *(reading.interval or ())])
     return [change, " to ".join(ends) or "-"]
@@ -102,13 +100,11 @@ def _cells(*values: Any) -> list[str]:
 
 def _once(entries: Iterable[tuple[str, tuple[str, ...]]], points: set[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each distinct entry once, with the points that it holds for, unless that is all of them."""
-    where: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
-    for point, entry in entries:
-        where[entry][point] = None
-    for entry, names in where.items():
+    for entry, each in grouped((entry, point) for point, entry in entries).items():
+        names = list(dict.fromkeys(each))
         more = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        everywhere = points <= names.keys() or "" in names
-        yield "" if everywhere else f" [{'; '.join(list(names)[:_MOST_NAMED])}{more}]", entry
+        everywhere = points <= set(names) or "" in names
+        yield "" if everywhere else f" [{'; '.join(names[:_MOST_NAMED])}{more}]", entry
 
 
 def _about_total(found: Comparison) -> str | None:
@@ -120,10 +116,8 @@ def _about_total(found: Comparison) -> str | None:
             "recompilation, a growing cache or garbage collection."
         )
     scale = Scale(found.metric, found.threshold, 1)
-    if (
-        found.total.verdict == "pass"
-        and max(scale.of(1 + max(end, -0.99)) for end in found.total.interval) > scale.limit
-    ):
+    worst = max(scale.of(1 + max(end, -0.99)) for end in found.total.interval)
+    if found.total.verdict == "pass" and worst > scale.limit:
         return (
             "Total time is noisier, so it passes when its change is within the threshold and its interval within "
             f"{abs(scale.change(TOTAL.margin * scale.limit)):.0%}."
@@ -132,12 +126,10 @@ def _about_total(found: Comparison) -> str | None:
 
 
 def _reasons(verdict: Verdict) -> Iterator[tuple[str, tuple[str, ...]]]:
-    metrics = defaultdict(list)
-    for found in verdict.comparisons:
-        if reason := found.reason or _about_total(found):
-            metrics[found.point, found.verdict, reason].append(found.metric)
+    metrics = grouped(((c.point, c.verdict, c.reason or _about_total(c)), c.metric) for c in verdict.comparisons)
     for (point, kind, reason), names in metrics.items():
-        yield point, (kind if kind == "inconclusive" else "note", f"{', '.join(names)}: {reason}")
+        if reason:
+            yield point, (kind if kind == "inconclusive" else "note", f"{', '.join(names)}: {reason}")
 
 
 def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
@@ -155,7 +147,7 @@ def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
         report += [Line(), _table(verdict, counted, several)]
     differences = ((d.point, (d.key, *_cells(d.baseline, d.candidate))) for d in verdict.differences)
     if rows := [[key + where, old, new] for where, (key, old, new) in _once(differences, points)]:
-        report += [Line(), Table(["What differs", "Baseline", "Candidate"], "lll", [*rows])]
+        report += [Line(), Table(["What differs", "Baseline", "Candidate"], "lll", rows)]
     remarks = [
         *((f.point, ("failed", f"The {f.side} ({f.status}): {f.message}")) for f in verdict.failures),
         *_reasons(verdict),

@@ -1,54 +1,105 @@
-"""One point's own part of the report: its figures, samples, profile, command and environment."""
+"""One point's own part of the report: its figures, profile and command, and its samples made small enough to draw."""
 
 import json
+import math
 import shlex
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from steadybench.config.experiment import flatten
-from steadybench.core.result import Result
-from steadybench.views import point, profile, units
+from steadybench.core import stats
+from steadybench.core.result import Call, Rank, Result
+from steadybench.core.samples import latencies, slowest_calls
+from steadybench.views import point
 from steadybench.views.document import Line
-from steadybench.views.html import markup, samples
+from steadybench.views.html import TEMPLATES
+
+_MOST_BINS = 40
+_WIDE = 5  # a ratio of the slowest call to the fastest, past which the bins widen geometrically
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _short(values: Sequence[float]) -> list[float]:
+    return [float(f"{value:.4g}") for value in values]
+
+
+def thinned(values: Sequence[float], most: int) -> list[int]:
+    """The positions to draw: all of them, or the lowest and the highest of each stretch."""
+    if len(values) <= most:
+        return list(range(len(values)))
+    step = math.ceil(len(values) / max(1, most // 2))
+    stretches = (range(start, min(start + step, len(values))) for start in range(0, len(values), step))
+    return sorted({pick(stretch, key=values.__getitem__) for stretch in stretches for pick in (min, max)})
+
+
+def _timeline(trials: list[list[Rank]], most: int) -> dict[str, Any]:
+    """The trials end to end, each as its warm-up, first call included, and then its timed calls."""
+    phases = []
+    for ranks in trials:
+        warmups = ([rank["first_call"]["latency"], *rank["warmup"]] for rank in ranks)
+        phases += [(True, [max(times) for times in zip(*warmups, strict=True)]), (False, latencies(ranks))]
+    total, start, drawn = sum(len(times) for _, times in phases), 1, []
+    for warm, times in phases:
+        kept = thinned(times, max(2, most * len(times) // total))
+        calls, seconds = [start + index for index in kept], _short([times[index] for index in kept])
+        drawn.append({"warm": warm, "from": start, "to": start + len(times) - 1, "x": calls, "y": seconds})
+        start += len(times)
+    return {"phases": drawn, "total": total}
+
+
+def _histogram(times: list[float]) -> dict[str, Any]:
+    low, high = min(times), max(times)
+    is_wide = high > _WIDE * low
+    scale, back = (math.log, math.exp) if is_wide else (float, float)
+    bins = min(_MOST_BINS, math.ceil(2 * math.sqrt(len(times)))) if high > low else 1
+    width = (scale(high) - scale(low)) / bins or low / 100
+    counts = Counter(min(bins - 1, int((scale(time) - scale(low)) / width)) for time in times)
+    edges = [float(f"{back(scale(low) + index * width):.6g}") for index in range(bins + 1)]
+    return {"edges": edges, "counts": [counts[index] for index in range(bins)], "log": is_wide}
+
+
+def _tokens(calls: list[Call], most: int) -> dict[str, Any] | None:
+    """The wait for each token after the first: its median over the calls, and the band that holds most of them."""
+    gaps = ([b - a for a, b in pairwise(call["token_times"])] for call in calls if call.get("token_times"))
+    by_token = [sorted(waits) for waits in zip(*gaps, strict=False)]
+    if not by_token:
+        return None
+    medians = [stats.percentile(waits, 0.5) for waits in by_token]
+    kept, tail = thinned(medians, most), 0.1 if len(by_token[0]) >= 10 else 0
+    low, high = (_short([stats.percentile(by_token[i], share) for i in kept]) for share in (tail, 1 - tail))
+    x, y = [index + 2 for index in kept], _short([medians[index] for index in kept])
+    return {"x": x, "y": y, "low": low, "high": high, "total": len(by_token), "percentiles": bool(tail)}
+
+
+def charts(result: Result, most: int) -> dict[str, Any] | None:
+    """`most` is about the number of marks in a chart. The histogram counts every call."""
+    trials = [trial["ranks"] for trial in result.trials if trial["status"] == "ok" and trial["ranks"][0].get("calls")]
+    if not trials:
+        return None
+    calls = [call for ranks in trials for call in slowest_calls(ranks)]
+    times = [call["latency"] for call in calls]
+    return {
+        "median": stats.percentile(sorted(times), 0.5),
+        "timeline": _timeline(trials, most),
+        "histogram": _histogram(times),
+        "tokens": _tokens(calls, most // 2),
+    }
 
 
 def _facts(data: Mapping[str, Any]) -> dict[str, str]:
-    return {key: _text(value) for key, value in flatten(data).items() if value not in (None, [])}
-
-
-def surroundings(result: Result) -> dict[str, str]:
-    """The environment in the few lines that most readers want."""
-    found, libraries = result.environment, result.environment.get("libraries", {})
-    cpu, memory, git = found.get("cpu"), found.get("memory", {}), found.get("git")
-    size = memory.get("cgroup_limit") or memory.get("total")
-    lines = {
-        "CPU": cpu and f"{cpu['model']}, {cpu['available_cores']:g} of {cpu['logical_cores']} cores",
-        "Memory": size and units.quantity(size, "B"),
-        "GPUs": ", ".join(str(gpu["name"]) for gpu in found.get("gpus", ())),
-        "System": found.get("platform"),
-        "Python": found.get("python"),
-        "Libraries": ", ".join(f"{name} {version}" for name, version in libraries.items()),
-        "Variables": " ".join(f"{name}={value}" for name, value in found.get("variables", {}).items()),
-        "Commit": git and f"{git['commit'][:12]}{', with changes' * bool(git['dirty'])}",
-    }
-    return {name: str(text) for name, text in lines.items() if text}
+    found = {key: value for key, value in flatten(data).items() if value not in (None, [])}
+    return {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in found.items()}
 
 
 def detail(result: Result, most_marks: int) -> dict[str, Any]:
-    charts, found, brief = samples.charts(result, most_marks), profile.profile_of(result), profile.describe(result)
-    blocks = [block for block in point.describe(result) if block not in brief]
-    # The lines before the first gap name what ran.
-    heading = next((i for i, block in enumerate(point.describe(result)) if block == Line()), 1)
-    html = markup.render(
-        "point.html",
+    drawn, blocks = charts(result, most_marks), point.describe(result, most_operators=0)
+    heading = blocks.index(Line()) if result.ok else 1  # the lines before the first gap name what ran
+    html = TEMPLATES.get_template("point.html").render(
         heading=blocks[:heading],
         blocks=blocks[heading:],
-        charts=charts,
-        profile=found and [profile.operators(found), profile.trace_line(result, found)],
+        charts=drawn,
+        profile=point.operators(result),
         command=shlex.join(result.command),
         facts={
             "Settings": _facts(result.settings),
@@ -56,4 +107,4 @@ def detail(result: Result, most_marks: int) -> dict[str, Any]:
             "Its whole environment": _facts({"measured_at": result.created_at, **result.environment}),
         },
     )
-    return {"html": html, "charts": charts}
+    return {"html": html, "charts": drawn}

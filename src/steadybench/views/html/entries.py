@@ -3,13 +3,12 @@
 import json
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from steadybench.analysis.metrics import bounds
-from steadybench.analysis.rows import Figure, Row, varying_keys
+from steadybench.analysis.rows import Figure, Row, grouped, varying_keys
 from steadybench.config.experiment import role_of
 from steadybench.config.schema import Role
 from steadybench.core.metrics import definition, is_score
@@ -21,8 +20,6 @@ LATENCY = "latency"  # that of the point's own method
 _MODEL = re.compile(r"model\..*|backend\.model_kwargs\.(?!trust_remote_code).*")
 _AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.input_shapes.")
 
-Key = TypeVar("Key")
-
 
 def _is_input(key: str) -> bool:
     return key in ("machine", "backend.task") or (key.startswith("scenario.") and role_of(key) is Role.IDENTITY)
@@ -30,10 +27,6 @@ def _is_input(key: str) -> bool:
 
 def label_of(name: str) -> str:
     return "Latency" if name == LATENCY else definition(name).label
-
-
-def figure_text(name: str, figure: Figure) -> str:
-    return units.figure(name, figure.value, figure.unit, figure.digits)
 
 
 class Work(NamedTuple):
@@ -45,16 +38,14 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, result: Result, machine: str) -> Self:
-        def text(data: Any) -> str:
-            return sys.intern(json.dumps(data, sort_keys=True))
-
         settings, effective = result.settings, result.effective
         shapes = dict(effective.get("input_shapes") or {})
         batch = shapes.pop("batch_size", None)
         asked = {k: v for k, v in settings.items() if _is_input(k) and not k.startswith(_AS_RAN)}
         ran = [effective.get(key) for key in ("task", "method", "new_tokens")]
         model = {key: value for key, value in settings.items() if _MODEL.fullmatch(key)}
-        return cls(text(model), text([asked, shapes, ran, machine]), max(1, int(batch or 1)))
+        texts = [sys.intern(json.dumps(data, sort_keys=True)) for data in (model, [asked, shapes, ran, machine])]
+        return cls(texts[0], texts[1], max(1, int(batch or 1)))
 
 
 @dataclass(slots=True)
@@ -80,16 +71,13 @@ class Entry:
         entry.scored = entry if entry.scores else None
         return entry
 
+    def text(self, name: str) -> str:
+        figure = self.figures[name]
+        return units.figure(name, figure.value, figure.unit, figure.digits)
+
     @property
     def scores(self) -> list[str]:
         return [name for name in self.figures if is_score(name)]
-
-
-def grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[key(entry)].append(entry)
-    return groups
 
 
 def _variant(entry: Entry) -> str:
@@ -99,7 +87,7 @@ def _variant(entry: Entry) -> str:
 
 def _share_scores(entries: list[Entry]) -> None:
     """A timed point takes the scores of the one evaluation of the same model and settings, if there is just one."""
-    for alike in grouped(entries, _variant).values():
+    for alike in grouped((_variant(entry), entry) for entry in entries).values():
         evaluations = [entry for entry in alike if entry.scores and LATENCY not in entry.figures]
         for entry in alike if len(evaluations) == 1 else ():
             if LATENCY in entry.figures and not entry.scores:

@@ -6,7 +6,7 @@ const SHARE_MEANINGS = {
   "efficiency.mbu": ["Share of the machine's memory bandwidth that decoding uses.", (phase) => phase === "decode"],
 };
 
-function drawShares(chart, chosen, name) {
+function drawShares(chart, name) {
   const [meaning, isItsPhase] = SHARE_MEANINGS[name];
   const all = chosen.filter((point) => name in point.figures).sort((a, b) => b.figures[name][0] - a.figures[name][0]);
   const points = all.slice(0, MOST_BARS);
@@ -38,8 +38,8 @@ function drawShares(chart, chosen, name) {
   plot(chart, [bars], { xaxis, yaxis, annotations }, meaning + left);
 }
 
-function setUpEfficiency(section, data) {
+function setUpEfficiency(section) {
   const names = data.views.efficiency;
   const charts = names.map((name) => addFigure(section.querySelector(".charts"), data.metrics[name].label));
-  return (points) => charts.forEach((chart, index) => drawShares(chart, points, names[index]));
+  return () => charts.forEach((chart, index) => drawShares(chart, names[index]));
 }

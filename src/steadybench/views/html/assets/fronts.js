@@ -10,7 +10,7 @@ function paretoFront(points, name, higher) {
   return front;
 }
 
-function drawFront(chart, chosen, { metrics }, name, kinship) {
+function drawFront(chart, { metrics }, name, kinship) {
   const points = chosen.filter((point) => point.figures.latency && point.figures[name]);
   const groups = [...Map.groupBy(points, (point) => point[kinship][0]).values()];
   const coloured = toColour(groups, (members) => members.length);
@@ -65,19 +65,14 @@ function drawFront(chart, chosen, { metrics }, name, kinship) {
   plot(chart, [marks(rest, "#c5cbd3", "circle"), ...traces], layout, caption.join(" "));
 }
 
-function setUpFronts(section, data) {
-  let chosen;
-  const draw = (points) => {
-    chosen = points;
-    for (const { chart, select, kinship } of views) drawFront(chart, points, data, select.value, kinship);
-  };
+function setUpFronts(section) {
   // A smaller model is less work, but its scores show what that costs. So models meet on the front of quality.
   const kinds = [["memory", "work"], ["quality", "inputs"]].filter(([view]) => data.views[view].length);
-  const views = kinds.map(([view, kinship]) => {
+  return kinds.map(([view, kinship]) => {
     const chart = addFigure(section.querySelector(".charts"), `Speed against ${view}`);
-    const [control, select] = menu("Metric", data.views[view].map((name) => [name, data.metrics[name].label]), () => draw(chosen));
+    const draw = () => drawFront(chart, data, select.value, kinship);
+    const [control, select] = menu("Metric", data.views[view].map((name) => [name, data.metrics[name].label]), draw);
     chart.before(element("div", { className: "controls" }, control));
-    return { chart, select, kinship };
+    return draw;
   });
-  return draw;
 }

@@ -9,14 +9,15 @@ async function unpack(text) {
 // One line for each point, parsed only when it is shown, and a last one for all that they share.
 const lines = await unpack(document.getElementById("data").textContent);
 const data = JSON.parse(lines.pop());
+let chosen = data.points; // those that the table's filters leave, which every chart draws
 
 data.gates.forEach((rows, index) => rows.length && drawGate(document.querySelector(`#verdict-${index + 1} .gate`), rows));
 const drawers = Object.entries({ scaling: setUpScaling, fronts: setUpFronts, efficiency: setUpEfficiency })
   .filter(([id]) => document.getElementById(id))
-  .map(([id, setUp]) => setUp(document.getElementById(id), data));
-const drawCharts = (points) => drawers.forEach((draw) => draw(points));
-if (document.getElementById("table")) setUpTable(data, drawCharts);
-drawCharts(data.points);
+  .flatMap(([id, setUp]) => setUp(document.getElementById(id)));
+const drawCharts = () => drawers.forEach((draw) => draw());
+if (document.getElementById("table")) setUpTable(drawCharts);
+drawCharts();
 if (data.points.length) setUpPoint(document.getElementById("point"), data, (number) => JSON.parse(lines[data.lines[number - 1]]));
 
 matchMedia("print").addEventListener("change", () => document.querySelectorAll(".chart").forEach(fit));

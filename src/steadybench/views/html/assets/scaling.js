@@ -55,17 +55,15 @@ function drawScaling(chart, points, { keys, metrics }, index, name) {
   plot(chart, traces, { xaxis: keyAxis(key, places, chart.clientWidth), yaxis, showlegend: series.length > 1 }, left);
 }
 
-/** Returns the function that draws the section for some points. */
-function setUpScaling(section, data) {
-  let chosen;
+/** Each section's set-up returns the function, or the functions, that draw it. */
+function setUpScaling(section) {
   const options = data.views.scaling.map((name) => [name, metricTitle(data.metrics[name])]);
-  const [control, select] = menu("Metric", options, () => draw(chosen));
+  const [control, select] = menu("Metric", options, draw);
   section.querySelector(".controls").append(control);
   const charts = data.keys.map((key) => addFigure(section.querySelector(".charts"), `By ${key.name}`));
 
-  function draw(points) {
-    chosen = points;
-    const measured = points.filter((point) => select.value in point.figures);
+  function draw() {
+    const measured = chosen.filter((point) => select.value in point.figures);
     charts.forEach((chart, index) => drawScaling(chart, measured, data, index, select.value));
     const bars = select.value.startsWith("quality.") ? "Bars are 95% intervals over the examples." : barsNote(measured);
     const better = `${data.metrics[select.value].higher ? "Higher" : "Lower"} is better. ${bars}`;

@@ -63,13 +63,12 @@ function sorted(points, { column, reversed }) {
   });
 }
 
-/** `onFilter` is given the points that the filters leave. */
-function setUpTable(data, onFilter) {
+/** `onFilter` is called once the filters have changed `chosen`. */
+function setUpTable(onFilter) {
   const [table, form, showAll] = ["table", "filters", "all-rows"].map((id) => document.getElementById(id));
   const columns = tableColumns(data);
   const tests = addFilters(form, data, columns);
   let order = { column: columns[0], reversed: false };
-  let chosen = data.points;
   let most = FIRST_ROWS;
 
   function fill() {
@@ -108,7 +107,7 @@ function setUpTable(data, onFilter) {
     chosen = data.points.filter((point) => tests.every((test) => test(point)));
     fill();
     clearTimeout(pause);
-    pause = setTimeout(onFilter, 200, chosen); // charts take longer than a keystroke
+    pause = setTimeout(onFilter, 200); // charts take longer than a keystroke
   };
   fill();
 }
