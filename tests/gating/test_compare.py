@@ -177,3 +177,14 @@ def test_real_results_are_compared(bench, known, compare, tmp_path):
     found = compare("--ignore", "model.overrides").found
     assert (found["forward.latency"], found["memory.working"]) == ("inconclusive", "regression")
     assert found["memory.weights"] == "pass"
+
+
+def test_the_noise_of_all_points_and_sides_makes_one_line(save, compare):
+    for side, batch, codes in (("old", 1, ["busy"]), ("new", 1, ["busy", "timing_drift"]), ("new", 2, ["unsteady"])):
+        save(side, settings={BATCH: batch}, warnings=[{"code": code, "message": "Noisy."} for code in codes])
+    save("old", settings={BATCH: 2})
+    outcome = compare()
+    (line,) = [line for line in outcome.out.splitlines() if line.startswith("warning")]
+    assert "the baseline's and the candidate's times" in line
+    assert sorted(line.partition("(")[2].partition(")")[0].split(", ")) == ["busy", "timing_drift", "unsteady"]
+    assert [remark["code"] for remark in outcome.verdict["warnings"]].count("doubtful_times") == 3

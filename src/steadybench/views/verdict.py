@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from steadybench.analysis.rows import grouped
 from steadybench.analysis.verdicts.rule import TOTAL
-from steadybench.analysis.verdicts.verdict import PAGE, Comparison, Reading, Scale, Verdict
+from steadybench.analysis.verdicts.verdict import PAGE, SIDES, Comparison, Reading, Remark, Scale, Verdict
 from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -132,6 +133,17 @@ def _reasons(verdict: Verdict) -> Iterator[tuple[str, tuple[str, ...]]]:
             yield point, (kind if kind == "inconclusive" else "note", f"{', '.join(names)}: {reason}")
 
 
+def _warnings(remarks: list[Remark]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each side of each point has a remark on its noise. Several get one text, and so make one line."""
+    doubts = list(dict.fromkeys(remark.message for remark in remarks if remark.code == "doubtful_times"))
+    whose = " and the ".join(f"{side}'s" for side in SIDES if side in " ".join(doubts))
+    codes = ", ".join(dict.fromkeys(re.findall(r"(\w+)[,)]", " ".join(doubts))))
+    folded = f"Some of the {whose} times were stored with warnings ({codes}). See bench show."
+    for remark in remarks:
+        text = folded if len(doubts) > 1 and remark.message in doubts else remark.message
+        yield remark.point, ("note" if remark.code in _NOTES else "warning", text)
+
+
 def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
     """`counted` heads the column that says how much data there is. A file keeps the verdict `stored` in it."""
     points = {entry.point for entry in verdict.comparisons} | {entry.point for entry in verdict.failures}
@@ -151,7 +163,7 @@ def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
     remarks = [
         *((f.point, ("failed", f"The {f.side} ({f.status}): {f.message}")) for f in verdict.failures),
         *_reasons(verdict),
-        *((r.point, ("note" if r.code in _NOTES else "warning", r.message)) for r in verdict.warnings),
+        *_warnings(verdict.warnings),
     ]
     styles = {"failed": "bold red", "note": "dim"}
     lines = [Line(text + where, styles.get(tag, "yellow"), tag) for where, (tag, text) in _once(remarks, points)]
