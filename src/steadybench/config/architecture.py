@@ -1,16 +1,14 @@
 """What the models that are built from their shape share."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.model import ModelConfig
 from steadybench.config.parallel import ParallelOptions
-from steadybench.config.schema import Section, not_applicable, option
-from steadybench.config.values import at_least, positive
+from steadybench.config.schema import Notices, Section, not_applicable, option
+from steadybench.config.values import fraction, positive, rule
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -24,10 +22,7 @@ _NOT_THE_MODEL = {
     "z_loss_coefficient": "it is a part of training",
     "_attn_implementation": "backend.attn_implementation chooses the attention",
 }
-
-
-def size(default: int | None, doc: str) -> Any:
-    return option(default, doc, at_least(1))
+_chosen = rule(bool, "It can only be true. For random weights, remove it or set it to null.")
 
 
 def token(value: int | list[int]) -> int | list[int]:
@@ -37,24 +32,8 @@ def token(value: int | list[int]) -> int | list[int]:
 
 
 def flag(name: str) -> Any:
-    def parse(value: bool) -> bool:
-        if not value:
-            raise ValueError(f"It can only be true. To measure another model, choose another than model={name}.")
-        return value
-
-    return option(True, "Marks a nanotron block as this architecture's, so that pasting the block chooses it.", parse)
-
-
-def _spread(value: float) -> float:
-    if not 0 < value <= 1:
-        raise ValueError("It must be above 0, and 1 at most.")
-    return value
-
-
-def _chosen(value: bool) -> bool:
-    if not value:
-        raise ValueError("It can only be true. For random weights, remove it or set it to null.")
-    return value
+    only = rule(bool, f"It can only be true. To measure another model, choose another than model={name}.")
+    return option(True, "Marks a nanotron block as this architecture's, so that pasting the block chooses it.", only)
 
 
 @dataclass(kw_only=True)
@@ -71,7 +50,7 @@ class InitMethod(Section):
         None, "A folder of safetensors files. A missing or misshapen tensor is refused.", os.path.expanduser
     )
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         if len(given := self.changed()) > 1:
             raise Unsupported(
                 f"model.init_method takes one key, and has {' and '.join(given)}. "
@@ -90,7 +69,7 @@ class ArchitectureConfig(ModelConfig):
     num_attention_heads: int
     vocab_size: int
     max_position_embeddings: int
-    initializer_range: float = option(0.02, "The std of the random weights, when `init_method` is not set.", _spread)
+    initializer_range: float = option(0.02, "The std of the random weights, when `init_method` is not set.", fraction)
     init_method: InitMethod = option(InitMethod, "Random, spectral muP or a checkpoint; see below.")
     is_using_mup: bool | None = option(None, "Derived: whether `init_method` is spectral muP.", implied=False)
 
@@ -110,7 +89,7 @@ class ArchitectureConfig(ModelConfig):
     def random_because(self, experiment: "Experiment") -> str | None:
         return super().random_because(experiment) if self.init_method.path else f"model={self.name}"
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         yield from self.init_method.resolve()
         mup = bool(self.init_method.use_mup)
         if self.is_using_mup and not mup:
@@ -133,7 +112,7 @@ class ArchitectureConfig(ModelConfig):
                 "embeddings need an even size. Change one of them."
             )
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         backend = experiment.backend
         if backend.model:
             raise Unsupported(

@@ -2,15 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from steadybench.config.schema import Group, Role, option
+from steadybench.config.schema import Group, Notices, Role, count, option
 from steadybench.config.tasks import task_name
-from steadybench.config.values import at_least, index_list, one_of
+from steadybench.config.values import between, index_list, one_of
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -31,12 +29,6 @@ def _device(value: str) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", value.lower()):
         raise ValueError("Valid choices: cpu, cuda, cuda:N, mps.")
     return value.lower()
-
-
-def _seed(value: int) -> int:
-    if not 0 <= value < 2**32:
-        raise ValueError(f"It must be from 0 to {2**32 - 1}.")
-    return value
 
 
 @dataclass(kw_only=True)
@@ -66,9 +58,9 @@ class BackendConfig(Group):
         None, "`cpu`, `cuda`, `cuda:N` or `mps`. `cuda` if there is one, else `cpu`. An absent one is refused.", _device
     )
     device_ids: Any = option(None, 'The GPUs that the worker may see: `0`, `"0,1"` or a list.', index_list)
-    seed: int = option(42, "Seeds the inputs, sampling and any random weights.", _seed)
-    intra_op_num_threads: int | None = option(None, "Threads inside one operator.", at_least(1))
-    inter_op_num_threads: int | None = option(None, "Threads that run operators side by side.", at_least(1))
+    seed: int = option(42, "Seeds the inputs, sampling and any random weights.", between(0, 2**32 - 1))
+    intra_op_num_threads: int | None = count(None, "Threads inside one operator.")
+    inter_op_num_threads: int | None = count(None, "Threads that run operators side by side.")
     model_kwargs: dict[str, Any] = option(
         dict, "Passed to the model's loader: `revision`, `token`, `trust_remote_code`, … A token is never stored."
     )
@@ -111,7 +103,7 @@ class BackendConfig(Group):
     def model_is_onnx(self) -> bool:
         return bool(self.model and self.model.lower().endswith(".onnx") and not os.path.isdir(self.model))
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         if self.model_is_onnx and not self.reads_onnx:
             raise Unsupported(f"backend={self.name} cannot run the ONNX file {self.model}. Add backend=onnxruntime.")
         for argument, key in _OWN_KEYS.items():

@@ -1,7 +1,6 @@
 """The user's own code: the factory that builds it, and the backend that times any callable."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,9 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from steadybench.config.backend import BackendConfig
 from steadybench.config.model import ModelConfig
 from steadybench.config.scenario import InferenceConfig
-from steadybench.config.schema import option
+from steadybench.config.schema import Notices, option
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -53,7 +51,7 @@ class CustomConfig(ModelConfig):
         self.file = Path(self.place).absolute() if self.place.endswith(".py") else None
         self.folder = self.file.parent if self.file else Path.cwd()  # where its imports are looked for first
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         backend, scenario = experiment.backend, experiment.scenario
         if not self.factory:
             raise Unsupported("model=custom needs its code. Set model.factory=FILE.py:NAME or MODULE:NAME.")
@@ -92,7 +90,7 @@ class PythonConfig(BackendConfig):
     def own_code_keys(self) -> tuple[str, ...]:
         return "seed", "device_ids"
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         scenario = experiment.scenario
         if not isinstance(experiment.model, CustomConfig):
             raise Unsupported("backend=python times code of your own. Add model=custom model.factory=FILE.py:NAME.")

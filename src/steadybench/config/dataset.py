@@ -7,10 +7,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from steadybench.config.schema import Section, option
+from steadybench.config.values import rule
 from steadybench.core.errors import Unsupported
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".conll", ".iob", ".bio", ".txt")
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_split = rule(
+    lambda split: all(map(_SLICE.fullmatch, split.replace(" ", "").split("+"))),
+    "Give a split such as validation, or a slice such as train[:200] or train[90%:].",
+)
+_label_map = rule(
+    lambda given: all(isinstance(label, int | str) for label in given.values()),
+    "Each label of the data goes to one label of the model: its name or its number.",
+)
 
 
 class Slice(NamedTuple):
@@ -33,15 +42,7 @@ class Slice(NamedTuple):
 
 
 def slices(split: str) -> list[Slice]:
-    matches = [_SLICE.fullmatch(term) for term in split.replace(" ", "").split("+")]
-    if not all(matches):
-        raise ValueError("Give a split such as validation, or a slice such as train[:200] or train[90%:].")
-    return [Slice(match[1], match[2], match[3]) for match in matches if match]
-
-
-def _split(value: str) -> str:
-    slices(value)
-    return value
+    return [Slice(match[1], match[2], match[3]) for match in _SLICE.finditer(split.replace(" ", ""))]
 
 
 def _encoding(value: str) -> str:
@@ -58,12 +59,6 @@ def _delimiter(value: str) -> str:
     if len(value) != 1 or value in '"\r\n':
         raise ValueError("Give one character, or the word tab.")
     return value
-
-
-def _label_map(given: dict[str, Any]) -> dict[str, Any]:
-    if not all(isinstance(label, int | str) for label in given.values()):
-        raise ValueError("Each label of the data goes to one label of the model: its name or its number.")
-    return given
 
 
 def local_path(value: str) -> str:

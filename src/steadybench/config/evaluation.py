@@ -1,15 +1,13 @@
 """Scoring a model on labelled data."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.scenario import ScenarioConfig, refuse_random_weights
-from steadybench.config.schema import Role, not_applicable, option
+from steadybench.config.schema import Notices, Role, count, not_applicable, option
 from steadybench.config.values import at_least, one_of
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -86,11 +84,11 @@ class EvaluationConfig(ScenarioConfig):
         _metrics,
         role=Role.EFFORT,
     )
-    max_eval_samples: int | None = option(None, "Score only the first rows of the split.", at_least(1))
+    max_eval_samples: int | None = count(None, "Score only the first rows of the split.")
     is_regression: bool | None = option(
         None, "Whether a text classifier predicts a number. It does when it has one output."
     )
-    batch_size: int | None = option(None, "Inputs in one call: 8, or 1 for perplexity.", at_least(1))
+    batch_size: int | None = count(None, "Inputs in one call: 8, or 1 for perplexity.")
     max_length: int | None = option(
         None,
         "The most tokens in one input: 384 for questions, 1024 for perplexity, else 512, within the model's context.",
@@ -104,7 +102,7 @@ class EvaluationConfig(ScenarioConfig):
     def read(cls, name: str, value: Any) -> Any:
         return super().read(name, [value] if name == "metrics" and isinstance(value, str) else value)
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         if not self.dataset.path:
             raise Unsupported(
                 "scenario=evaluation needs data. Set scenario.dataset.path to a file, folder or hub name."
@@ -119,7 +117,7 @@ class EvaluationConfig(ScenarioConfig):
             raise Unsupported(f"scenario.metrics={self.metrics} mixes the metrics of different tasks. Keep one task's.")
         yield from ()
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         refuse_random_weights(experiment, "scenario=evaluation")
         task = experiment.backend.task or ("text-classification" if self.is_regression else None)
         if task:

@@ -19,7 +19,7 @@ from steadybench.config.optimum_benchmark import translate
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
-from steadybench.config.schema import Group, Role, Section, default_of, option
+from steadybench.config.schema import Group, Notices, Role, Section, default_of, option
 from steadybench.core import redact
 from steadybench.core.errors import Unsupported
 from steadybench.core.files import slug
@@ -118,7 +118,7 @@ class Experiment(Section):
             found.append(DatasetConfig(path=self.scenario.drift_data))
         return [value for value in found if isinstance(value, DatasetConfig) and value.path]
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         yield from self.model.resolve_with(self)
         for group in self.groups.values():
             group.refuse_foreign_keys()

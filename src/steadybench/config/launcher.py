@@ -2,14 +2,12 @@
 
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from steadybench.config.schema import Group, Role, not_applicable, option
+from steadybench.config.schema import Group, Notices, Role, not_applicable, option
 from steadybench.config.values import byte_count, index_list, one_of, positive
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -130,7 +128,7 @@ class ProcessConfig(LauncherConfig):
     def waits_for_device(self) -> bool:
         return not self.share_device
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         if self.numactl and not any(value is not False for value in self.numactl_kwargs.values()):
             raise Unsupported(
                 "launcher.numactl=true binds nothing by itself. Add a policy, such as "
@@ -156,7 +154,7 @@ class InlineConfig(LauncherConfig):
     _target_: str = "steadybench.config.launcher.InlineConfig"
     name: str = "inline"
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         if experiment.scenario.trials > 1:
             raise Unsupported(
                 f"scenario.trials={experiment.scenario.trials} needs a fresh process for each trial, "

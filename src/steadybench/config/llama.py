@@ -1,14 +1,12 @@
 """Llama, from its shape."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from steadybench.config.architecture import ArchitectureConfig, flag, size, token
-from steadybench.config.schema import option
+from steadybench.config.architecture import ArchitectureConfig, flag, token
+from steadybench.config.schema import Notices, count, option
 from steadybench.config.values import at_least, coerce, layer_count, one_of, positive
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.core.result import Notice
 
 _ORIGINAL = "original_max_position_embeddings"
 # For each type of `rope_scaling`, the keys that it needs and those that it may have.
@@ -68,13 +66,13 @@ class LlamaConfig(ArchitectureConfig):
     _target_: str = "steadybench.config.llama.LlamaConfig"
     name: str = "llama"
 
-    hidden_size: int = size(4096, "The width of the model.")
-    intermediate_size: int = size(11008, "The width of each MLP.")
+    hidden_size: int = count(4096, "The width of the model.")
+    intermediate_size: int = count(11008, "The width of each MLP.")
     num_hidden_layers: int = option(32, "The number of layers.", layer_count)
-    num_attention_heads: int = size(32, "Query heads. They must divide `hidden_size` into heads of an even size.")
-    num_key_value_heads: int | None = size(None, "They must divide the query heads. As many as those by default.")
-    vocab_size: int = size(32000, "The number of tokens.")
-    max_position_embeddings: int = size(2048, "The longest sequence.")
+    num_attention_heads: int = count(32, "Query heads. They must divide `hidden_size` into heads of an even size.")
+    num_key_value_heads: int | None = count(None, "They must divide the query heads. As many as those by default.")
+    vocab_size: int = count(32000, "The number of tokens.")
+    max_position_embeddings: int = count(2048, "The longest sequence.")
     hidden_act: str = option("silu", "The MLP's activation, by its name in transformers.")
     rms_norm_eps: float = option(1e-6, "Added to the variance in each norm.", positive)
     rope_theta: float = option(10000.0, "The base of the rotary embeddings.", positive)
@@ -85,7 +83,7 @@ class LlamaConfig(ArchitectureConfig):
     attention_bias: bool = option(False, "Give the four attention projections a bias.")
     tie_word_embeddings: bool = option(False, "The output head shares the embedding's weights.")
     use_cache: bool = option(True, "`false` makes generate read the whole sequence again for each token.")
-    pretraining_tp: int = size(1, "Only 1: transformers no longer slices its layers as they were in training.")
+    pretraining_tp: int = count(1, "Only 1: transformers no longer slices its layers as they were in training.")
     bos_token_id: int | None = option(1, "Random prompts hold none of these three tokens.", token)
     eos_token_id: int | list[int] | None = option(2, "One token or a list. It never cuts a generation short.", token)
     pad_token_id: int | None = option(None, "What padded rows are filled with.", token)
@@ -95,7 +93,7 @@ class LlamaConfig(ArchitectureConfig):
     def own_attention(self) -> list[str]:
         return super().own_attention + self.changed("rope_interleaved")
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         yield from super().resolve()
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
         self.check_heads("num_key_value_heads", self.num_key_value_heads)

@@ -1,14 +1,13 @@
 """Which model is measured."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from steadybench.config.schema import Group, option
+from steadybench.config.schema import Group, Notices, agreed, option
 from steadybench.config.values import within_layer_limit
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -82,7 +81,7 @@ class PretrainedConfig(ModelConfig):
         within_layer_limit,
     )
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         backend = experiment.backend
         chosen = backend.model or self.name_or_path
         if not chosen:
@@ -93,11 +92,6 @@ class PretrainedConfig(ModelConfig):
             )
         chosen = os.path.expanduser(chosen)
         backend.model = self.name_or_path = chosen.rstrip("/") or chosen
-        revision = backend.model_kwargs.get("revision")
-        if revision is not None:
-            if self.revision not in (None, str(revision)):
-                raise Unsupported(
-                    f"model.revision={self.revision} and backend.model_kwargs.revision={revision} differ. Keep one."
-                )
-            self.revision = str(revision)
+        revision = None if (given := backend.model_kwargs.get("revision")) is None else str(given)
+        self.revision = agreed("model.revision", self.revision, "backend.model_kwargs.revision", revision)
         yield from ()

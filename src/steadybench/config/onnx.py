@@ -1,7 +1,6 @@
 """The ONNX Runtime backend's keys."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -11,15 +10,14 @@ from steadybench.config.backend import BackendConfig
 from steadybench.config.model import PretrainedConfig
 from steadybench.config.onnx_quantization import OnnxQuantization, OnnxStatic
 from steadybench.config.scenario import InferenceConfig
-from steadybench.config.schema import not_applicable, option
+from steadybench.config.schema import Notices, option
+from steadybench.config.values import between, rule
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
 
 OLDEST_OPSET, QUANTIZED_OPSET, NEWEST_OPSET = 9, 11, 15
-LEVELS = (0, 1, 2, 99)
 NO_GENERATE = (
     "backend=onnxruntime runs single forward calls and cannot generate. Set scenario.method=forward, or use "
     "backend=pytorch."
@@ -28,18 +26,8 @@ CPU_ONLY = (
     "ONNX Runtime's int8 operators run on the CPU alone, and on a GPU they would fall back to it. "
     "Set backend.device=cpu, or quantization=none."
 )
-
-
-def _opset(value: int) -> int:
-    if not OLDEST_OPSET <= value <= NEWEST_OPSET:
-        raise ValueError(f"It must be from {OLDEST_OPSET} to {NEWEST_OPSET}.")
-    return value
-
-
-def _level(value: int) -> int:
-    if value not in LEVELS:
-        raise ValueError(f"Valid choices: {', '.join(map(str, LEVELS))}.")
-    return value
+_opset = between(OLDEST_OPSET, NEWEST_OPSET)
+_level = rule(lambda level: level in (0, 1, 2, 99), "Valid choices: 0, 1, 2, 99.")
 
 
 class WithGraph(PretrainedConfig):
@@ -95,7 +83,7 @@ class OnnxRuntimeConfig(BackendConfig):
         gpu_build = any(True for _ in metadata.distributions(name="onnxruntime-gpu"))
         return "onnxruntime-gpu" if gpu_build else "onnxruntime"
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         for key in self.model_kwargs.keys() & {"dtype", "torch_dtype", "attn_implementation", "_attn_implementation"}:
             raise Unsupported(
                 f"backend.model_kwargs.{key} is refused: the export is in float32, with eager attention. Remove it, "
@@ -105,13 +93,13 @@ class OnnxRuntimeConfig(BackendConfig):
             raise Unsupported("backend=onnxruntime does not run on backend.device=mps. Use cpu or cuda.")
         yield from super().resolve()
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         calls = experiment.scenario if isinstance(experiment.scenario, InferenceConfig) else InferenceConfig()
         self._adopt_file(experiment, reads_data=calls.drift or experiment.scenario.name == "evaluation")
         if calls.method == "generate":
             raise Unsupported(NO_GENERATE)
-        if self.onnx_file and self.changed("opset"):
-            yield not_applicable("backend.opset", "a ready file has an opset of its own")
+        if self.onnx_file:
+            yield from self.unused("opset", because="a ready file has an opset of its own")
         if isinstance(experiment.quantization, OnnxQuantization):
             if (self.device or "").startswith("cuda"):
                 raise Unsupported(CPU_ONLY)

@@ -1,16 +1,14 @@
 """ONNX Runtime's dynamic and static int8 quantization."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from steadybench.config.dataset import DataKeys, DatasetConfig
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.quantization import QuantizationConfig
-from steadybench.config.schema import Section, not_applicable, option
-from steadybench.config.values import at_least, one_of
+from steadybench.config.schema import Notices, Section, count, option
+from steadybench.config.values import fraction, one_of, rule
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -28,6 +26,10 @@ _ONLY_FOR = {
     "calibration_moving_average": "minmax",
     "calibration_moving_average_constant": "minmax",
 }
+_percentile = rule(
+    lambda value: 50 <= value <= 100,
+    "It is the percentage of values that stay inside the range: from 50 to 100, such as 99.999.",
+)
 
 
 def _operators(names: list[str]) -> list[str]:
@@ -40,18 +42,6 @@ def _exclusions(names: list[str]) -> list[str]:
     return list(dict.fromkeys(name.lower() if name.lower() in PATTERNS else name for name in names))
 
 
-def _percentile(value: float) -> float:
-    if not 50 <= value <= 100:
-        raise ValueError("It is the percentage of values that stay inside the range: from 50 to 100, such as 99.999.")
-    return value
-
-
-def _weight(value: float) -> float:
-    if not 0 < value <= 1:
-        raise ValueError("It must be above 0 and at most 1.")
-    return value
-
-
 @dataclass(kw_only=True)
 class Calibration(Section):
     """How the range of each activation is found."""
@@ -59,7 +49,7 @@ class Calibration(Section):
     prefix: ClassVar[str] = "quantization.calibration."
 
     method: str = option("minmax", "`minmax`, `percentile` or `entropy`.", one_of("minmax", "percentile", "entropy"))
-    num_calibration_samples: int = option(100, "Examples from `dataset.calibration_split`.", at_least(1))
+    num_calibration_samples: int = count(100, "Examples from `dataset.calibration_split`.")
     calibration_histogram_percentile: float | None = option(
         None, "`percentile` only: the percentage of values that stay inside the range.", _percentile, implied=PERCENTILE
     )
@@ -67,20 +57,22 @@ class Calibration(Section):
         None, "`minmax` only: take a moving average of the examples' extremes.", implied=False
     )
     calibration_moving_average_constant: float | None = option(
-        None, "`minmax` only: the weight of each new example in that average.", _weight, implied=MOVING_AVERAGE_CONSTANT
+        None,
+        "`minmax` only: the weight of each new example in that average.",
+        fraction,
+        implied=MOVING_AVERAGE_CONSTANT,
     )
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         for key, method in _ONLY_FOR.items():
             if getattr(self, key) and self.method != method:
                 raise Unsupported(
                     f"{self.prefix}{key} is only for the method {method}, and the method is {self.method}. "
                     f"Remove it, or set {self.prefix}method={method}."
                 )
-        if self.calibration_moving_average_constant and not self.calibration_moving_average:
-            yield not_applicable(
-                f"{self.prefix}calibration_moving_average_constant", "calibration_moving_average is not set"
-            )
+        if not self.calibration_moving_average:
+            because = "calibration_moving_average is not set"
+            yield from self.unused("calibration_moving_average_constant", because=because)
 
 
 @dataclass(kw_only=True)
@@ -131,7 +123,7 @@ class OnnxDynamic(OnnxQuantization):
     _target_: str = "steadybench.config.onnx_quantization.OnnxDynamic"
     name: str = "onnx_dynamic"
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         ignored = [name for name in self.operators_to_quantize if name not in DYNAMIC_OPERATORS]
         listed = " and ".join(ignored)
         if ignored == self.operators_to_quantize:
@@ -169,10 +161,10 @@ class OnnxStatic(OnnxQuantization):
             return "quantization.calibration.method=minmax"
         return super().remedy() or "quantization=onnx_dynamic"
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         yield from self.calibration.resolve()
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         yield from super().resolve_with(experiment)
         dataset = self.examples(experiment)
         if not dataset.path:
@@ -185,5 +177,4 @@ class OnnxStatic(OnnxQuantization):
                 f"quantization=onnx_static needs {dataset.prefix}calibration_split, the split to calibrate on. "
                 "One file is the split train, and a slice such as train[:100] works."
             )
-        for key in self.dataset.changed("eval_split", "ref_keys"):
-            yield not_applicable(f"quantization.dataset.{key}", "calibration scores nothing")
+        yield from self.dataset.unused("eval_split", "ref_keys", because="calibration scores nothing")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from steadybench.config.schema import not_applicable
+from steadybench.config.schema import Notices, not_applicable
 from steadybench.config.values import coerce
 from steadybench.core.errors import ConfigError
 from steadybench.core.result import Notice
@@ -122,7 +122,7 @@ def _targets(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Iter
             yield group
 
 
-def _keys(data: dict[str, Any]) -> Iterator[Notice]:
+def _keys(data: dict[str, Any]) -> Notices:
     for key, newer in _OLDER.items():
         parent, _, last = key.rpartition(".")
         if last in _section(data, parent):
@@ -140,7 +140,7 @@ def _keys(data: dict[str, Any]) -> Iterator[Notice]:
         yield not_applicable("launcher.device_isolation_action=kill", "it acts as error, which also ends the worker")
 
 
-def _backend_values(backend: dict[str, Any]) -> Iterator[Notice]:
+def _backend_values(backend: dict[str, Any]) -> Notices:
     if backend.get("version") is not None:
         backend["version"] = None
         yield not_applicable("backend.version", "it is a label in optimum-benchmark, and the installed version runs")
@@ -160,7 +160,7 @@ def _backend_values(backend: dict[str, Any]) -> Iterator[Notice]:
         )
 
 
-def _scenario_values(scenario: dict[str, Any]) -> Iterator[Notice]:
+def _scenario_values(scenario: dict[str, Any]) -> Notices:
     if _is(scenario.get("iterations"), 0):  # there: the duration alone decides
         scenario["iterations"] = 1
     arguments = _section(scenario, "generate_kwargs")
@@ -176,7 +176,7 @@ def _scenario_values(scenario: dict[str, Any]) -> Iterator[Notice]:
         yield _translated("Memory is measured, since energy is all that this config asks for and it is unavailable.")
 
 
-def _launcher_values(launcher: dict[str, Any]) -> Iterator[Notice]:
+def _launcher_values(launcher: dict[str, Any]) -> Notices:
     if launcher.get("name") == "inline":
         if _is(launcher.get("device_isolation"), False):
             del launcher["device_isolation"]
@@ -190,7 +190,7 @@ def _launcher_values(launcher: dict[str, Any]) -> Iterator[Notice]:
         yield not_applicable("launcher.numactl", "launcher.numactl_kwargs holds no policy")
 
 
-def translate(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Iterator[Notice]:
+def translate(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Notices:
     """Changes a point's plain config in place. `target_of` gives the `_target_` of a group's choice."""
     in_its_style = [data.pop(MARK, False), *_targets(data, target_of)]
     yield from _keys(data)

@@ -1,15 +1,13 @@
 """The PyTorch backend's keys for a model that is split over several processes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from steadybench.config.backend import BackendConfig
 from steadybench.config.quantization import NoQuantization
-from steadybench.config.schema import not_applicable, option
+from steadybench.config.schema import Notices, not_applicable, option
 from steadybench.config.values import dtype, one_of
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -46,7 +44,7 @@ class ParallelOptions(BackendConfig):
     def splits_model(self) -> bool:
         return bool(self.tp_plan or self.deepspeed_inference)
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         if self.deepspeed_inference_config and not self.deepspeed_inference:
             yield not_applicable("backend.deepspeed_inference_config", "backend.deepspeed_inference is false")
         if not self.splits_model:

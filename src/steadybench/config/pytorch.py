@@ -1,6 +1,5 @@
 """The PyTorch backend's keys."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -10,10 +9,9 @@ from steadybench.config.placement import device_for, device_map
 from steadybench.config.quantization import BnbConfig
 from steadybench.config.quantization_map import resolve_map
 from steadybench.config.scenario import InferenceConfig
-from steadybench.config.schema import not_applicable, option
-from steadybench.config.values import at_least, coerce, dtype, one_of
+from steadybench.config.schema import Notices, agreed, checked, option
+from steadybench.config.values import at_least, dtype, one_of
 from steadybench.core.errors import ConfigError, Unsupported, suggest
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -41,12 +39,8 @@ def _compile_arguments(given: dict[str, Any]) -> dict[str, Any]:
         name = f"backend.torch_compile_config.{key}"
         if key not in _COMPILE_ARGUMENTS:
             raise ConfigError(f"Unknown key {name}. {suggest(key, _COMPILE_ARGUMENTS, 'keys')}")
-        try:
-            arguments[key] = coerce(value, _COMPILE_ARGUMENTS[key])
-            if key == "recompile_limit":
-                at_least(1)(arguments[key])
-        except ValueError as error:
-            raise ConfigError(f"{name}={value} is not valid. {error}") from None
+        parse = at_least(1) if key == "recompile_limit" else None
+        arguments[key] = checked(name, value, _COMPILE_ARGUMENTS[key], parse)
     return arguments
 
 
@@ -150,7 +144,7 @@ class PyTorchConfig(ParallelOptions):
             *("torch_compile", "torch_compile_target", "torch_compile_config"),
         )
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         for argument in [name for name in _FROM_MODEL_KWARGS if name in self.model_kwargs]:
             key = argument.lstrip("_")
             self._adopt(key, self.model_kwargs[argument], f"model_kwargs.{argument}")
@@ -172,26 +166,20 @@ class PyTorchConfig(ParallelOptions):
             ("torch_compile", ["torch_compile_target", "torch_compile_config"]),
             ("peft_type", ["peft_config"]),
         ):
-            for key in () if getattr(self, switch) else self.changed(*keys):
-                yield not_applicable(f"backend.{key}", f"backend.{switch} is not set")
+            if not getattr(self, switch):
+                yield from self.unused(*keys, because=f"backend.{switch} is not set")
 
     def _adopt(self, key: str, value: Any, source: str) -> None:
-        own, value = getattr(self, key), self.read(key, value)
-        if None not in (own, value) and own != value:
-            raise Unsupported(f"backend.{key}={own} and backend.{source}={value} differ. Keep one.")
-        setattr(self, key, value if own is None else own)
+        setattr(self, key, agreed(f"backend.{key}", getattr(self, key), f"backend.{source}", self.read(key, value)))
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         yield from resolve_map(experiment, self.quantization_config, self.quantization_scheme)
         if isinstance(experiment.quantization, BnbConfig):
             experiment.quantization.adopt_dtype(self.torch_dtype)
         scenario = experiment.scenario
-        in_call = isinstance(scenario, InferenceConfig) and scenario.generate_kwargs.get("cache_implementation")
-        if in_call and self.cache_implementation not in (None, in_call):
-            raise Unsupported(
-                f"backend.cache_implementation={self.cache_implementation} and "
-                f"scenario.generate_kwargs.cache_implementation={in_call} differ. Keep one."
-            )
+        if isinstance(scenario, InferenceConfig) and (in_call := scenario.generate_kwargs.get("cache_implementation")):
+            other_key = "scenario.generate_kwargs.cache_implementation"
+            agreed("backend.cache_implementation", self.cache_implementation, other_key, in_call)
         if self.to_bettertransformer:
             self._refuse_with_bettertransformer(experiment)
         yield from super().resolve_with(experiment)

@@ -1,13 +1,11 @@
 """How the weights are quantized."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from steadybench.config.schema import Group, Role, not_applicable, option
+from steadybench.config.schema import Group, Notices, Role, option
 from steadybench.config.values import at_least, dtype, one_of
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -22,7 +20,7 @@ class QuantizationConfig(Group):
     backend: ClassVar[str | None] = None  # the backend that it was made for
     device: ClassVar[str | None] = None  # the one device that can, which is then the default
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         chosen, offered = type(experiment.backend).name, experiment.backend.quantizations
         if self.backend not in (None, chosen) and not any(name.startswith(type(self).name) for name in offered):
             *others, last = offered or ["none"]
@@ -76,7 +74,7 @@ class BnbConfig(QuantizationConfig):
     keep_in_fp32_modules: list[str] | None = option(None, "Like `skip_modules`, and they run in float32.")
     target_dtype: str | None = option(None, "Derived: `int8` or `int4`.", one_of("int8", "int4"), role=Role.INCIDENTAL)
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         if self.load_in_8bit == self.load_in_4bit:
             raise Unsupported(
                 "Exactly one of quantization.load_in_8bit and quantization.load_in_4bit must be true. "
@@ -86,11 +84,11 @@ class BnbConfig(QuantizationConfig):
         if self.target_dtype not in (None, target):
             raise Unsupported(f"quantization.target_dtype is derived, and is {target} here. Remove it.")
         self.target_dtype = target
-        if self.load_in_4bit and self.changed("llm_int8_threshold"):
-            yield not_applicable("quantization.llm_int8_threshold", "it is for 8-bit, and this is 4-bit")
-        if self.load_in_8bit:
-            for key in self.changed("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"):
-                yield not_applicable(f"quantization.{key}", "it is for 4-bit, and this is 8-bit")
+        if self.load_in_4bit:
+            yield from self.unused("llm_int8_threshold", because="it is for 8-bit, and this is 4-bit")
+        else:
+            keys = [key for key in self.key_names() if key.startswith("bnb_4bit_")]
+            yield from self.unused(*keys, because="it is for 4-bit, and this is 8-bit")
 
     def adopt_dtype(self, backend_dtype: str | None) -> None:
         """Settle the dtype of what stays unquantized."""

@@ -1,11 +1,10 @@
 """`backend.quantization_config`, the quantization group written as a map, and the deprecated key that feeds it."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from steadybench.config.quantization import BnbConfig, NoQuantization
+from steadybench.config.schema import Notices
 from steadybench.core.errors import ConfigError, Unsupported
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -18,7 +17,7 @@ def _method(name: Any) -> str:
     return BITSANDBYTES if str(name).lower() == "bnb" else str(name).lower()
 
 
-def resolve_map(experiment: "Experiment", settings: dict[str, Any], scheme: str | None) -> Iterator[Notice]:
+def resolve_map(experiment: "Experiment", settings: dict[str, Any], scheme: str | None) -> Notices:
     """Settles `quant_method` in `settings`. A bitsandbytes map becomes the experiment's quantization group."""
     if not (settings or scheme):
         return

@@ -1,6 +1,6 @@
 """The run file of `bench tradeoff`. A key that a group also has is borrowed from it, with its default and rules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,8 +10,8 @@ from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.experiment import Experiment
 from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.onnx_quantization import Calibration, OnnxQuantization
-from steadybench.config.schema import Section, default_of, not_applicable, option
-from steadybench.config.values import at_least, one_of
+from steadybench.config.schema import Notices, Section, count, default_of, not_applicable, option
+from steadybench.config.values import at_least, one_of, rule
 from steadybench.core.errors import ConfigError
 from steadybench.core.result import Notice
 
@@ -26,6 +26,9 @@ _REQUIRED = {
     "metrics": "a list such as [accuracy]",
 }
 _LISTS = ("operators_to_quantize", "node_exclusion", "metrics", "batch_sizes", "input_lengths")
+_no_training = rule(
+    lambda value: not value, "Quantization-aware training is not supported: a model is quantized as it is. Set false."
+)
 
 
 def shape_label(shape: dict[str, Any]) -> str:
@@ -42,12 +45,6 @@ def _sizes(values: list[int]) -> list[int]:
     if not values or min(values) < 1:
         raise ValueError("Give one or more whole numbers from 1, such as [1,8].")
     return list(dict.fromkeys(values))
-
-
-def _no_training(value: bool) -> bool:
-    if value:
-        raise ValueError("Quantization-aware training is not supported: a model is quantized as it is. Set false.")
-    return value
 
 
 def _cpu(value: str) -> str:
@@ -142,7 +139,7 @@ class RunFile(Section):
     batch_sizes: list[int] = option(lambda: [4, 8], "Each is timed at every length.", _sizes)
     input_lengths: list[int] = option(lambda: [128], "Tokens in a row of a timed call.", _sizes)
     device: str = option("cpu", "Only `cpu`, where the int8 operators run.", _cpu)
-    threads: int | None = option(None, "Threads inside one operator, for both sides.", at_least(1))
+    threads: int | None = count(None, "Threads inside one operator, for both sides.")
     seed: int = option(*_as_in(BackendConfig, "seed"))
     processor: str | None = option(*_as_in(BackendConfig, "processor"))
     model_kwargs: dict[str, Any] = option(*_as_in(BackendConfig, "model_kwargs"))
@@ -176,7 +173,7 @@ class RunFile(Section):
         lengths = [{}] if self.task == IMAGES else [{"sequence_length": length} for length in self.input_lengths]
         return [{"batch_size": size, **length} for size in self.batch_sizes for length in lengths]
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         values = vars(self) | {"dataset.path": self.dataset.path}
         if missing := [f"{key} ({what})" for key, what in _REQUIRED.items() if not values[key]]:
             raise ConfigError(f"The run file must give {'; '.join(missing)}.")

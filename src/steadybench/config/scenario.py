@@ -1,15 +1,14 @@
 """What is measured, and for how long."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.dataset import local_path
-from steadybench.config.schema import Group, Role, Section, not_applicable, option
-from steadybench.config.values import at_least, coerce, one_of, positive, share
-from steadybench.core.errors import ConfigError, Unsupported
-from steadybench.core.result import Notice
+from steadybench.config.schema import Group, Notices, Role, Section, checked, count, not_applicable, option
+from steadybench.config.values import at_least, one_of, positive, share
+from steadybench.core.errors import Unsupported
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 NEW_TOKENS = 32
 _LENGTH_KEYS = ("max_new_tokens", "min_new_tokens")
 _ENDS_EARLY = ("max_length", "min_length", "max_time", "stop_strings", "stopping_criteria")
+effort = partial(option, role=Role.EFFORT)
 
 
 def _warmup(value: int | str) -> int | str:
@@ -29,10 +29,7 @@ def _warmup(value: int | str) -> int | str:
 
 def _generate_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
     for key in kwargs.keys() & _LENGTH_KEYS:
-        try:
-            kwargs[key] = at_least(1)(coerce(kwargs[key], int))
-        except ValueError as error:
-            raise ConfigError(f"scenario.generate_kwargs.{key}={kwargs[key]} is not valid. {error}") from None
+        kwargs[key] = checked(f"scenario.generate_kwargs.{key}", kwargs[key], int, at_least(1))
     return kwargs
 
 
@@ -49,27 +46,24 @@ class InputShapes(Section):
 
     prefix: ClassVar[str] = "scenario.input_shapes."
 
-    batch_size: int = option(1, "Samples in one call.", at_least(1))
-    sequence_length: int | None = option(
+    batch_size: int = count(1, "Samples in one call.")
+    sequence_length: int | None = count(
         None,
         "Text tokens in a row, padding included: 32 for a task that generates, else 128, within the model's context.",
-        at_least(1),
     )
     padding: float = option(0.0, "The share of the batch's positions that is padding, for text or audio.", share)
-    decoder_sequence_length: int | None = option(
-        None, "Decoder tokens in a forward call of an encoder-decoder. `sequence_length` by default.", at_least(1)
+    decoder_sequence_length: int | None = count(
+        None, "Decoder tokens in a forward call of an encoder-decoder. `sequence_length` by default."
     )
-    num_choices: int | None = option(None, "Answers to each multiple-choice question. 4 by default.", at_least(1))
-    height: int | None = option(None, "Of an image, in pixels. The processor's or the model's by default.", at_least(1))
-    width: int | None = option(None, "Of an image, in pixels. The processor's or the model's by default.", at_least(1))
-    num_channels: int | None = option(None, "Of an image. If set, a model with another number is refused.", at_least(1))
-    num_images: int | None = option(
-        None, "Images in each prompt of a vision-language model. 1 by default.", at_least(1)
-    )
+    num_choices: int | None = count(None, "Answers to each multiple-choice question. 4 by default.")
+    height: int | None = count(None, "Of an image, in pixels. The processor's or the model's by default.")
+    width: int | None = count(None, "Of an image, in pixels. The processor's or the model's by default.")
+    num_channels: int | None = count(None, "Of an image. If set, a model with another number is refused.")
+    num_images: int | None = count(None, "Images in each prompt of a vision-language model. 1 by default.")
     audio_seconds: float | None = option(None, "The length of a clip: 10, or the model's fixed length.", positive)
-    nb_max_frames: int | None = option(None, "The length of a clip in spectrogram frames instead.", at_least(1))
-    feature_size: int | None = option(
-        None, "Numbers in a spectrogram frame. If set, a model with another number is refused.", at_least(1)
+    nb_max_frames: int | None = count(None, "The length of a clip in spectrogram frames instead.")
+    feature_size: int | None = count(
+        None, "Numbers in a spectrogram frame. If set, a model with another number is refused."
     )
 
 
@@ -79,9 +73,7 @@ class ScenarioConfig(Group):
     default_choice: ClassVar[str] = "inference"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
 
-    trials: int = option(
-        1, "Fresh processes for each point. Two or more give an interval.", at_least(1), role=Role.EFFORT
-    )
+    trials: int = effort(1, "Fresh processes for each point. Two or more give an interval.", at_least(1))
 
 
 @dataclass(kw_only=True)
@@ -103,45 +95,34 @@ class InferenceConfig(ScenarioConfig):
         at_least(1),
         implied=NEW_TOKENS,
     )
-    warmup_runs: int | str = option(
-        "auto",
-        "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.",
-        _warmup,
-        role=Role.EFFORT,
+    warmup_runs: int | str = effort(
+        "auto", "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.", _warmup
     )
-    iterations: int = option(10, "The fewest timed calls in a trial.", at_least(1), role=Role.EFFORT)
-    duration: float = option(
-        3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0), role=Role.EFFORT
+    iterations: int = effort(10, "The fewest timed calls in a trial.", at_least(1))
+    duration: float = effort(3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0))
+    latency: bool = effort(True, "Time the calls.")
+    memory: bool = effort(True, "Measure memory, in a pass of its own.")
+    efficiency: bool = effort(
+        True, "Count a call's operations and bytes, and give them as shares of this machine's limits."
     )
-    latency: bool = option(True, "Time the calls.", role=Role.EFFORT)
-    memory: bool = option(True, "Measure memory, in a pass of its own.", role=Role.EFFORT)
-    efficiency: bool = option(
-        True, "Count a call's operations and bytes, and give them as shares of this machine's limits.", role=Role.EFFORT
+    profile: bool = effort(
+        False, "Profile one more call, apart from the timed ones: a trace and the costliest operators."
     )
-    profile: bool = option(
-        False,
-        "Profile one more call, apart from the timed ones: a trace and the costliest operators.",
-        role=Role.EFFORT,
-    )
-    drift: bool = option(
-        False,
-        "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md).",
-        role=Role.EFFORT,
+    drift: bool = effort(
+        False, "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md)."
     )
     drift_data: str | None = option(
         None,
         "For `drift`: a text file with a passage on each line, or a folder of images. A built-in text.",
         local_path,
     )
-    energy: bool = option(
-        False, "Energy is not measured. True lists it as unavailable, with the reason.", role=Role.EFFORT
-    )
+    energy: bool = effort(False, "Energy is not measured. True lists it as unavailable, with the reason.")
     forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
     generate_kwargs: dict[str, Any] = option(
         dict, "Passed to each generate call. Decoding is greedy unless they say otherwise.", _generate_kwargs
     )
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         if not (self.latency or self.memory):
             raise Unsupported("scenario.latency and scenario.memory are both false. Set at least one to true.")
         for key in (key for key in _ENDS_EARLY if self.generate_kwargs.get(key) is not None):
@@ -150,14 +131,13 @@ class InferenceConfig(ScenarioConfig):
                 "tokens. Use scenario.new_tokens instead."
             )
         lengths = {f"generate_kwargs.{key}": self.generate_kwargs.get(key) for key in _LENGTH_KEYS}
-        given = {key: count for key, count in {"new_tokens": self.new_tokens, **lengths}.items() if count}
+        given = {key: number for key, number in {"new_tokens": self.new_tokens, **lengths}.items() if number}
         if len(set(given.values())) > 1:
-            listed = " and ".join(f"scenario.{key}={count}" for key, count in given.items())
+            listed = " and ".join(f"scenario.{key}={number}" for key, number in given.items())
             raise Unsupported(f"{listed} differ, and a call generates one exact number of tokens. Keep one.")
         self.new_tokens = next(iter(given.values()), NEW_TOKENS)
         if not self.latency:
-            for key in self.changed("iterations", "duration"):
-                yield not_applicable(f"scenario.{key}", "scenario.latency is false")
+            yield from self.unused("iterations", "duration", because="scenario.latency is false")
         if self.drift_data and not self.drift:
             yield not_applicable("scenario.drift_data", "scenario.drift is false")
         elif self.drift_data and not os.path.exists(self.drift_data):
@@ -165,7 +145,7 @@ class InferenceConfig(ScenarioConfig):
                 f"scenario.drift_data={self.drift_data} was not found from {os.getcwd()}. Check the path."
             )
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         if self.drift:
             refuse_random_weights(experiment, "scenario.drift")
         yield from ()

@@ -8,13 +8,15 @@ from enum import Enum, auto
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from steadybench.config.values import coerce
+from steadybench.config.values import at_least, coerce
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError, Unsupported, suggest
 from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
+
+Notices = Iterator[Notice]
 
 
 class Role(Enum):
@@ -46,6 +48,11 @@ def option(
     return field(default=default, metadata=metadata)
 
 
+def count(default: int | None, doc: str) -> Any:
+    """A field that holds a whole number from 1."""
+    return option(default, doc, at_least(1))
+
+
 def default_of(item: Field[Any]) -> Any:
     return item.default if item.default_factory is MISSING else item.default_factory()
 
@@ -58,6 +65,26 @@ def locate(path: str) -> Any:
 
 def not_applicable(key: str, reason: str) -> Notice:
     return {"code": "not_applicable", "message": f"{key} does not apply: {reason}."}
+
+
+def checked(key: str, value: Any, hint: Any, parse: Callable[[Any], Any] | None = None) -> Any:
+    """A value as the annotated type, and as `parse` gives it. Raises ConfigError."""
+    is_map = typing.get_origin(hint) is dict
+    try:
+        coerced = coerce({} if value is None and is_map else value, hint)
+        return parse(coerced) if parse and coerced is not None else coerced
+    except ValueError as error:
+        shown = f"={'null' if value is None else redact.redacted(value, key=key)}"
+        if is_map or isinstance(value, Mapping):  # a free map may hold a secret under a mistyped name, or under none
+            shown = ""
+        raise ConfigError(f"{key}{shown} is not valid. {error}", key) from None
+
+
+def agreed(key: str, value: Any, other_key: str, other: Any) -> Any:
+    """The value of two keys that set the same thing."""
+    if None not in (value, other) and value != other:
+        raise Unsupported(f"{key}={value} and {other_key}={other} differ. Keep one.")
+    return other if value is None else value
 
 
 _hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
@@ -110,15 +137,7 @@ class Section:
             redact.declare(name, value)
         if isinstance(hint, type) and issubclass(hint, Section):
             return value if isinstance(value, hint) else hint.from_dict({} if value is None else value)
-        try:
-            coerced = coerce({} if value is None and typing.get_origin(hint) is dict else value, hint)
-            return parse(coerced) if parse and coerced is not None else coerced
-        except ValueError as error:
-            key = cls.prefix + name
-            # What is meant for a free map may hold a secret under a mistyped name, or under none.
-            is_map = typing.get_origin(hint) is dict or isinstance(value, Mapping)
-            shown = "null" if value is None else redact.redacted(value, key=key)
-            raise ConfigError(f"{key}{'' if is_map else f'={shown}'} is not valid. {error}", key) from None
+        return checked(cls.prefix + name, value, hint, parse)
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
@@ -134,7 +153,11 @@ class Section:
         specs = self.__dataclass_fields__
         return [name for name in names or self.key_names() if getattr(self, name) != default_of(specs[name])]
 
-    def resolve(self) -> Iterator[Notice]:
+    def unused(self, *names: str, because: str) -> Notices:
+        """A note for each of the named keys that is set."""
+        return (not_applicable(self.prefix + name, because) for name in self.changed(*names))
+
+    def resolve(self) -> Notices:
         """Fill in derived values and yield notices. Raises Unsupported for a combination that cannot work."""
         yield from ()
 
@@ -198,7 +221,7 @@ class Group(Section):
             raise ConfigError(f"{cls.prefix}_target_={path} must name a subclass of {cls.__module__}.{cls.__name__}.")
         return target
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         """Like `resolve`, for the rules that involve other groups. Every group's `resolve` has run before it."""
         yield from ()
 

@@ -1,14 +1,12 @@
 """Starcoder2, from its shape."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from steadybench.config.architecture import ArchitectureConfig, flag, size, token
-from steadybench.config.schema import not_applicable, option
+from steadybench.config.architecture import ArchitectureConfig, flag, token
+from steadybench.config.schema import Notices, count, not_applicable, option
 from steadybench.config.values import layer_count, positive, share
 from steadybench.core.errors import ConfigError, Unsupported
-from steadybench.core.result import Notice
 
 _OTHER_NAMES = {
     "n_embed": "hidden_size",
@@ -37,18 +35,18 @@ class Starcoder2Config(ArchitectureConfig):
     _target_: str = "steadybench.config.starcoder2.Starcoder2Config"
     name: str = "starcoder2"
 
-    hidden_size: int = size(2048, "The width of the model. Also `n_embed`.")
-    intermediate_size: int | None = size(None, "The width of each MLP, 4 × `hidden_size` by default. Also `n_inner`.")
+    hidden_size: int = count(2048, "The width of the model. Also `n_embed`.")
+    intermediate_size: int | None = count(None, "The width of each MLP, 4 × `hidden_size` by default. Also `n_inner`.")
     num_hidden_layers: int = option(24, "The number of layers. Also `n_layer`.", layer_count)
-    num_attention_heads: int = size(16, "Query heads. They must divide `hidden_size`. Also `n_head`.")
+    num_attention_heads: int = count(16, "Query heads. They must divide `hidden_size`. Also `n_head`.")
     multi_query: bool = option(False, "One key-value head. It holds too when `grouped_query` is false.")
     grouped_query: bool = option(False, "`num_kv_heads` key-value heads. It excludes `multi_query`.")
-    num_kv_heads: int | None = size(None, "With `grouped_query`. They must divide the query heads.")
-    vocab_size: int = size(49280, "The number of tokens.")
-    max_position_embeddings: int = size(4096, "The longest sequence. Also `n_positions`.")
+    num_kv_heads: int | None = count(None, "With `grouped_query`. They must divide the query heads.")
+    vocab_size: int = count(49280, "The number of tokens.")
+    max_position_embeddings: int = count(4096, "The longest sequence. Also `n_positions`.")
     activation_function: str = option("gelu_pytorch_tanh", "The MLP's activation, by its name in transformers.")
     layer_norm_epsilon: float = option(1e-5, "Added to the variance in each norm.", positive)
-    sliding_window_size: int | None = size(None, "How many tokens each one attends to, itself included.")
+    sliding_window_size: int | None = count(None, "How many tokens each one attends to, itself included.")
     global_attn_layers: list[int] | None = option(
         list, "The layers, counted from 0, that ignore the sliding window.", lambda layers: sorted(set(layers))
     )
@@ -93,7 +91,7 @@ class Starcoder2Config(ArchitectureConfig):
         mixed = ["global_attn_layers"] if self.sliding_window_size and self.global_attn_layers else []
         return super().own_attention + self.changed("use_rotary_embeddings", "scale_attn_weights") + mixed
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         yield from super().resolve()
         self.intermediate_size = self.intermediate_size or 4 * self.hidden_size
         self.global_attn_layers = self.global_attn_layers or []
@@ -108,7 +106,7 @@ class Starcoder2Config(ArchitectureConfig):
         yield from self._resolve_heads()
         yield from self._resolve_positions()
 
-    def _resolve_heads(self) -> Iterator[Notice]:
+    def _resolve_heads(self) -> Notices:
         if self.grouped_query and self.multi_query:
             raise Unsupported("model.grouped_query and model.multi_query exclude each other. Set one to false.")
         if self.grouped_query and not self.num_kv_heads:
@@ -118,7 +116,7 @@ class Starcoder2Config(ArchitectureConfig):
             yield not_applicable("model.num_kv_heads", "model.grouped_query is false, so there is one key-value head")
         self.check_heads("num_kv_heads", self.key_value_heads, self.use_rotary_embeddings)
 
-    def _resolve_positions(self) -> Iterator[Notice]:
+    def _resolve_positions(self) -> Notices:
         for layer in self.global_attn_layers or ():
             if not 0 <= layer < self.num_hidden_layers:
                 raise Unsupported(

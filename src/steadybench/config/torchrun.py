@@ -2,15 +2,13 @@
 
 import ipaddress
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.launcher import ProcessConfig
-from steadybench.config.schema import Role, not_applicable, option
-from steadybench.config.values import at_least, one_of
+from steadybench.config.schema import Notices, Role, count, not_applicable, option
+from steadybench.config.values import at_least, one_of, rule
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
@@ -19,18 +17,12 @@ _RENDEZVOUS_KEYS = {
     "c10d": ("timeout", "is_host", "join_timeout", "last_call_timeout", "close_timeout", "read_timeout"),
     "static": ("timeout", "rank"),
 }
-
-
-def _host_and_port(endpoint: str) -> tuple[str, int]:
-    match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?", endpoint)
-    if not match or int(match[2] or 0) > 65535:
-        raise ValueError("Give HOST:PORT, such as node1:29400.")
-    return match[1].strip("[]"), int(match[2] or 29400)
-
-
-def _endpoint(value: str) -> str:
-    _host_and_port(value)
-    return value
+_ENDPOINT = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?")
+_endpoint = rule(
+    lambda text: (match := _ENDPOINT.fullmatch(text)) and int(match[2] or 0) <= 65535,
+    "Give HOST:PORT, such as node1:29400.",
+)
+_seconds = rule(lambda value: value >= 1 or value == -1, "It must be 1 or more, or -1 for the default.")
 
 
 def _rendezvous_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -43,12 +35,6 @@ def _rendezvous_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _seconds(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("It must be 1 or more, or -1 for the default.")
-    return value
-
-
 @dataclass(kw_only=True)
 class TorchrunConfig(ProcessConfig):
     """Runs each trial as several fresh processes that work in step: over gloo on a CPU, over NCCL on GPUs."""
@@ -58,8 +44,8 @@ class TorchrunConfig(ProcessConfig):
     _target_: str = "steadybench.config.torchrun.TorchrunConfig"
     name: str = "torchrun"
 
-    nproc_per_node: int = option(2, "Ranks on this node. With GPUs, each rank takes one.", at_least(1))
-    min_nodes: int = option(1, "The nodes that must join before a trial starts.", at_least(1))
+    nproc_per_node: int = count(2, "Ranks on this node. With GPUs, each rank takes one.")
+    min_nodes: int = count(1, "The nodes that must join before a trial starts.")
     max_nodes: int | None = option(
         None, "Must equal `min_nodes`, its default: a point has one number of ranks.", at_least(1), implied=1
     )
@@ -87,8 +73,8 @@ class TorchrunConfig(ProcessConfig):
 
     @property
     def address(self) -> tuple[str, int]:
-        host, port = _host_and_port(self.rdzv_endpoint)
-        return "127.0.0.1" if host == "localhost" else host, port
+        ((host, port),) = _ENDPOINT.findall(self.rdzv_endpoint)
+        return "127.0.0.1" if host == "localhost" else host.strip("[]"), int(port or 29400)
 
     @property
     def on_loopback(self) -> bool:
@@ -115,7 +101,7 @@ class TorchrunConfig(ProcessConfig):
     def waits_for_device(self) -> bool:
         return super().waits_for_device and not self.spans_nodes  # the other writer may be a node of this trial
 
-    def resolve(self) -> Iterator[Notice]:
+    def resolve(self) -> Notices:
         yield from super().resolve()
         if self.max_nodes not in (None, self.min_nodes):
             raise Unsupported(
@@ -139,7 +125,7 @@ class TorchrunConfig(ProcessConfig):
         if self.rdzv_backend == "static" and self.local_addr:
             yield not_applicable("launcher.local_addr", "the rendezvous is static")
 
-    def resolve_with(self, experiment: "Experiment") -> Iterator[Notice]:
+    def resolve_with(self, experiment: "Experiment") -> Notices:
         backend = experiment.backend
         if backend.device == "mps":
             raise Unsupported("launcher=torchrun cannot use backend.device=mps. Use backend.device=cpu.")

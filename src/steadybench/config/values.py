@@ -9,14 +9,10 @@ from typing import Any
 
 from steadybench.core.errors import suggest
 
-MOST_LAYERS = 2_000
+MOST_LAYERS = 2_000  # each is an object to build, even where it gets no weights
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
-    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-}
+_DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _NOUNS = {
     bool: "true or false",
     int: "a whole number",
@@ -24,9 +20,6 @@ _NOUNS = {
     str: "text",
     list: "a list, such as [a,b]",
     dict: "a map, such as {key:value}",
-}
-_BYTE_UNITS: dict[str, int] = {"": 1, **{p: 1000 ** (i + 1) for i, p in enumerate("kmgt")}} | {
-    f"{p}i": 1024 ** (i + 1) for i, p in enumerate("kmgt")
 }
 
 
@@ -75,7 +68,8 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def canonical_dtype(value: str) -> str:
-    return _DTYPES.get(value.lower().removeprefix("torch."), value)
+    name = value.lower().removeprefix("torch.")
+    return name if name in _DTYPES.values() else _DTYPES.get(name, value)
 
 
 def dtype(*choices: str) -> Callable[[str], str]:
@@ -84,26 +78,29 @@ def dtype(*choices: str) -> Callable[[str], str]:
     return lambda value: pick(canonical_dtype(value))
 
 
-def at_least(minimum: float) -> Callable[[Any], Any]:
-    def parse(value: float) -> float:
-        if value < minimum:
-            raise ValueError(f"It must be {minimum} or more.")
+def rule(holds: Callable[[Any], object], advice: str) -> Callable[[Any], Any]:
+    """A parser that changes nothing, and refuses with `advice` a value for which `holds` does not."""
+
+    def parse(value: Any) -> Any:
+        if not holds(value):
+            raise ValueError(advice)
         return value
 
     return parse
 
 
-def share(value: float) -> float:
-    if not 0 <= value < 1:
-        raise ValueError("It is a share: 0 or more, and below 1.")
-    return value
+def at_least(minimum: float) -> Callable[[Any], Any]:
+    return rule(lambda value: value >= minimum, f"It must be {minimum} or more.")
 
 
-def layer_count(value: int) -> int:
-    """Each layer is an object to build, even where it gets no weights."""
-    if not 1 <= value <= MOST_LAYERS:
-        raise ValueError(f"It must be 1 or more, and the limit is {MOST_LAYERS:,} layers.")
-    return value
+def between(low: int, high: int) -> Callable[[Any], Any]:
+    return rule(lambda value: low <= value <= high, f"It must be from {low} to {high}.")
+
+
+positive = rule(lambda value: value > 0, "It must be above 0.")
+share = rule(lambda value: 0 <= value < 1, "It is a share: 0 or more, and below 1.")
+fraction = rule(lambda value: 0 < value <= 1, "It must be above 0, and 1 at most.")
+layer_count = rule(lambda n: 1 <= n <= MOST_LAYERS, f"It must be 1 or more, and the limit is {MOST_LAYERS:,} layers.")
 
 
 def within_layer_limit(settings: dict[str, Any]) -> dict[str, Any]:
@@ -114,12 +111,6 @@ def within_layer_limit(settings: dict[str, Any]) -> dict[str, Any]:
         elif re.search(r"(^n_layer|_layers|^depth)$", key) and isinstance(value, int | float) and value > MOST_LAYERS:
             raise ValueError(f"Its {key} is {value:,}, and the limit is {MOST_LAYERS:,} layers.")
     return settings
-
-
-def positive(value: float) -> float:
-    if value <= 0:
-        raise ValueError("It must be above 0.")
-    return value
 
 
 def index_list(value: Any) -> list[int]:
@@ -137,7 +128,8 @@ def index_list(value: Any) -> list[int]:
 
 def byte_count(value: Any) -> int:
     """Bytes from `2GiB`, `1.5 GB` or a plain number."""
-    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?(?:e\+?\d\d?)?)\s*([kmgt]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i)?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError("Give a size such as 512MiB, 2GiB or 1.5GB, or a number of bytes.")
-    return round(float(match[1]) * _BYTE_UNITS[match[2] or ""])
+    step, steps = 1024 if match[3] else 1000, " kmgt".index(match[2] or " ")
+    return round(float(match[1]) * math.pow(step, steps))
