@@ -4,8 +4,7 @@ import argparse
 
 from steadybench.cli.arguments import Parser
 from steadybench.cli.main import COMMANDS
-from steadybench.config.experiment import GROUPS
-from steadybench.config.packaged import packaged_configs
+from steadybench.config.experiment import GROUPS, packaged_configs
 from steadybench.core.errors import EXIT_OK, EXIT_REFUSED, StoreError
 from steadybench.core.version import __version__
 

@@ -17,8 +17,7 @@ from steadybench.compose.internals import MOST_CONFIGS, Loader, register
 from steadybench.compose.source import SCHEME, YamlSource, read_yaml, without_suffix
 from steadybench.compose.yaml_file import place_of
 from steadybench.config import optimum_benchmark
-from steadybench.config.experiment import GROUPS, Experiment
-from steadybench.config.packaged import DEFAULT_CONFIG, packaged_configs
+from steadybench.config.experiment import DEFAULT_CONFIG, GROUPS, Experiment, packaged_configs
 from steadybench.core.errors import ConfigError
 
 _ROOT = "_root_"

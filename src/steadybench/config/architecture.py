@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.model import ModelConfig
-from steadybench.config.parallel import ParallelOptions
+from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.schema import Notices, Section, not_applicable, option
 from steadybench.config.values import fraction, positive, rule
 from steadybench.core.errors import Unsupported
@@ -124,7 +124,7 @@ class ArchitectureConfig(ModelConfig):
                 yield not_applicable("model.init_method.path", "backend.no_weights makes the weights random")
             else:
                 yield not_applicable("backend.no_weights", f"the weights of model={self.name} are random already")
-        engine = backend.deepspeed_inference_config if isinstance(backend, ParallelOptions) else {}
+        engine = backend.deepspeed_inference_config if isinstance(backend, PyTorchConfig) else {}
         if self.own_attention and any(engine.get(key) for key in ("replace_with_kernel_inject", "kernel_inject")):
             raise Unsupported(
                 f"DeepSpeed's injected kernels would leave out model.{self.own_attention[0]}. Remove that key, or "

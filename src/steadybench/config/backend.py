@@ -1,7 +1,8 @@
-"""The keys that every backend has."""
+"""The keys that every backend has, and how devices are named."""
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,6 +14,7 @@ from steadybench.core.errors import Unsupported
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
 
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")  # of a device map
 # Loader arguments that have a key of their own, which the rules and the labels rely on.
 _OWN_KEYS = {
     "dtype": "backend.torch_dtype",
@@ -31,6 +33,43 @@ def _device(value: str) -> str:
     return value.lower()
 
 
+def _place(value: Any, also: tuple[str, ...]) -> str:
+    text = str(value).lower()
+    if re.fullmatch(r"\d+", text):
+        return f"cuda:{text}"
+    if text not in also and not re.fullmatch(r"cpu|mps|cuda(:\d+)?", text):
+        raise ValueError(f"{value} is no place for weights. Valid choices: {', '.join(also)}, cpu, cuda, cuda:N, mps.")
+    return text
+
+
+def device_map(value: Any) -> str | dict[str, str]:
+    """A strategy, one device, or a map from module paths to devices. A bare number is a GPU."""
+    if not isinstance(value, Mapping):
+        return _place(value, STRATEGIES)
+    if not value:
+        raise ValueError("Name at least one module, or remove the key.")
+    return {str(path): _place(place, ("disk",)) for path, place in value.items()}
+
+
+def device_for(placement: str | dict[str, str], device: str | None) -> str | None:
+    """The `backend.device` that goes with a device map: the one that was given, if the map agrees with it."""
+    if placement in STRATEGIES:
+        if device and device.startswith("cuda:"):
+            raise Unsupported(
+                f"backend.device_map={placement} spreads the model over every visible GPU, so backend.device={device} "
+                "would not hold. Use backend.device=cuda, and choose the GPUs with backend.device_ids."
+            )
+        return device
+    places = [placement] if isinstance(placement, str) else list(placement.values())
+    computing = [place for place in places if place not in ("cpu", "disk")] or ["cpu"]
+    agreeing = {*computing, *(place.partition(":")[0] for place in computing)}
+    if device and device not in agreeing and not (device.startswith("cuda") and "cuda" in computing):
+        raise Unsupported(
+            f"backend.device_map computes on {computing[0]}, but backend.device is {device}. Remove one of them."
+        )
+    return device or computing[0]
+
+
 @dataclass(kw_only=True)
 class BackendConfig(Group):
     """The library that runs the model."""
@@ -41,6 +80,10 @@ class BackendConfig(Group):
     distribution: ClassVar[str | None] = None  # the package whose version `version` is
     quantizations: ClassVar[tuple[str, ...]] = ()  # the choices of that group which it can run
     reads_onnx: ClassVar[bool] = False
+    # No keys, but what follows from a backend's own.
+    compiles = False  # whether its first calls may take minutes
+    splits_model = False  # whether it spreads the model over the ranks of a trial
+    random_weights = False
 
     model: str | None = option(
         None,
@@ -70,20 +113,6 @@ class BackendConfig(Group):
     def placement(self) -> str | dict[str, str] | None:
         """A device map, if this backend places the weights by one."""
         return None
-
-    @property
-    def compiles(self) -> bool:
-        """Whether its first calls may take minutes."""
-        return False
-
-    @property
-    def splits_model(self) -> bool:
-        """Whether it spreads the model over the ranks of a trial."""
-        return False
-
-    @property
-    def random_weights(self) -> bool:
-        return False
 
     def engine_for(self, experiment: "Experiment") -> str:
         return self.implementation

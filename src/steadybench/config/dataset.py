@@ -80,6 +80,7 @@ class DatasetConfig(Section):
     """A data set, as `datasets.load_dataset` names it."""
 
     prefix: ClassVar[str] = "scenario.dataset."
+    lists = ("ref_keys",)
 
     path: str | None = option(None, "A hub name, a folder or one file.", local_path)
     name: str | None = option(None, "The subset, for a data set that has several.")
@@ -98,10 +99,6 @@ class DatasetConfig(Section):
     )
     encoding: str | None = option(None, "Of a text file that is not UTF-8, UTF-16 or UTF-32.", _encoding)
     delimiter: str | None = option(None, "Of a CSV file: a character, or `tab`. Found from the header.", _delimiter)
-
-    @classmethod
-    def read(cls, name: str, value: Any) -> Any:
-        return super().read(name, [value] if name == "ref_keys" and isinstance(value, str) else value)
 
     def require_present(self) -> None:
         """Refuse a path that is neither here nor a possible hub name."""

@@ -1,7 +1,7 @@
 """Scoring a model on labelled data."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.scenario import ScenarioConfig, refuse_random_weights
@@ -73,6 +73,7 @@ class EvaluationConfig(ScenarioConfig):
     """Scores the model on labelled data; see [quality](quality.md)."""
 
     implementation: ClassVar[str] = "steadybench.scenarios.evaluation.Evaluation"
+    lists = ("metrics",)
 
     _target_: str = "steadybench.config.evaluation.EvaluationConfig"
     name: str = "evaluation"
@@ -97,10 +98,6 @@ class EvaluationConfig(ScenarioConfig):
     stride: int | None = option(
         None, "The tokens that neighbouring windows of a long text share. A third of `max_length`.", at_least(0)
     )
-
-    @classmethod
-    def read(cls, name: str, value: Any) -> Any:
-        return super().read(name, [value] if name == "metrics" and isinstance(value, str) else value)
 
     def resolve(self) -> Notices:
         if not self.dataset.path:

@@ -25,6 +25,7 @@ from steadybench.core.errors import Unsupported
 from steadybench.core.files import slug
 from steadybench.core.result import Notice
 
+DEFAULT_CONFIG = "steadybench"
 GROUPS: dict[str, type[Group]] = {
     "backend": BackendConfig,
     "model": ModelConfig,
@@ -32,6 +33,12 @@ GROUPS: dict[str, type[Group]] = {
     "scenario": ScenarioConfig,
     "launcher": LauncherConfig,
 }
+
+
+def packaged_configs() -> Path:
+    """Inside the package once it is installed from a wheel; at the top of the repository in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
 
 
 def role_of(key: str) -> Role:
@@ -50,10 +57,6 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in data.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
-
-
-def _target_of(group: str, name: str) -> str:
-    return next(choice._target_ for choice in GROUPS[group].choices() if choice.name == name)
 
 
 def _changes(section: Section) -> Iterator[tuple[str, Any]]:
@@ -97,7 +100,7 @@ class Experiment(Section):
         """Raises ConfigError for a wrong key or value. A refused combination is kept in `refusal`."""
         redact.remember(data)
         own = copy.deepcopy(data)
-        notices = list(translate(own, _target_of))
+        notices = list(translate(own, GROUPS))
         experiment = super().from_dict(own)
         experiment.asked = data
         try:

@@ -60,25 +60,14 @@ class LauncherConfig(Group):
     prefix: ClassVar[str] = "launcher."
     default_choice: ClassVar[str] = "process"
     implementation: ClassVar[str]  # the dotted path of its launcher class
+    # No keys, but what follows from a launcher's own.
+    waits_for_device = True  # whether a trial waits until no other point in its output folder is using its device
+    world_size = 1  # the ranks of a trial, if every node has as many as this one
+    spans_nodes = False  # whether other commands take part in each trial
 
     env: dict[str, Any] = option(
         dict, "Environment variables for the worker. `null` removes one.", _variables, role=Role.PLACE
     )
-
-    @property
-    def waits_for_device(self) -> bool:
-        """Whether a trial waits until no other point in its output folder is using its device."""
-        return True
-
-    @property
-    def world_size(self) -> int:
-        """The ranks of a trial, if every node has as many as this one."""
-        return 1
-
-    @property
-    def spans_nodes(self) -> bool:
-        """Whether other commands take part in each trial."""
-        return False
 
 
 @dataclass(kw_only=True)
@@ -124,9 +113,9 @@ class ProcessConfig(LauncherConfig):
         None, "What finding one leads to: `warn` (the default) or `error`.", one_of("warn", "error"), implied="warn"
     )
 
-    @property
-    def waits_for_device(self) -> bool:
-        return not self.share_device
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.waits_for_device = not self.share_device
 
     def resolve(self) -> Notices:
         if self.numactl and not any(value is not False for value in self.numactl_kwargs.values()):

@@ -1,7 +1,7 @@
 """Llama, from its shape."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from steadybench.config.architecture import ArchitectureConfig, flag, token
 from steadybench.config.schema import Notices, count, option
@@ -61,7 +61,7 @@ def _rope_scaling(given: dict[str, Any]) -> dict[str, Any] | None:
 class LlamaConfig(ArchitectureConfig):
     """A Llama built from its shape, with nothing to download. The defaults are the 7B model's."""
 
-    implementation: ClassVar[str] = "steadybench.hf.models.architectures.Llama"
+    implementation = "steadybench.hf.models.architectures.Llama"
 
     _target_: str = "steadybench.config.llama.LlamaConfig"
     name: str = "llama"

@@ -18,7 +18,7 @@ class ModelConfig(Group):
     prefix: ClassVar[str] = "model."
     default_choice: ClassVar[str] = "pretrained"
     # Only a worker imports these.
-    implementation: ClassVar[str]  # the dotted path of the Source of a transformers model
+    implementation = ""  # the dotted path of the Source of a transformers model
     subject: ClassVar[str] = "steadybench.hf.subject.TransformersSubject"
     estimator: ClassVar[str | None] = "steadybench.engines.pytorch.sizes.job.estimate"  # the job of `bench plan`
     libraries: ClassVar[tuple[str, ...]] = (  # what all its points need, in any engine
@@ -68,7 +68,7 @@ class ModelConfig(Group):
 class PretrainedConfig(ModelConfig):
     """A checkpoint from the Hugging Face Hub or from a folder."""
 
-    implementation: ClassVar[str] = "steadybench.hf.models.pretrained.Pretrained"
+    implementation = "steadybench.hf.models.pretrained.Pretrained"
 
     _target_: str = "steadybench.config.model.PretrainedConfig"
     name: str = "pretrained"

@@ -1,7 +1,7 @@
 """The ONNX Runtime backend's keys."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -28,18 +28,6 @@ CPU_ONLY = (
 )
 _opset = between(OLDEST_OPSET, NEWEST_OPSET)
 _level = rule(lambda level: level in (0, 1, 2, 99), "Valid choices: 0, 1, 2, 99.")
-
-
-class WithGraph(PretrainedConfig):
-    """A checkpoint whose config and tokenizer go with a ready file."""
-
-    implementation: ClassVar[str] = "steadybench.engines.onnxruntime.ready.WithGraph"
-
-
-class GraphAlone(PretrainedConfig):
-    """A ready file with no config near it. It alone says what its inputs are."""
-
-    implementation: ClassVar[str] = "steadybench.engines.onnxruntime.ready.GraphAlone"
 
 
 def _model_and_file(name: str) -> tuple[str, str]:
@@ -129,10 +117,10 @@ class OnnxRuntimeConfig(BackendConfig):
         if not isinstance(model, PretrainedConfig) or model.overrides:
             key = "model.overrides" if isinstance(model, PretrainedConfig) else f"model={model.name}"
             raise Unsupported(f"{key} cannot change the ready file {self.onnx_file}. Remove one of them.")
-        alone = self.model == self.onnx_file
+        alone = self.model == self.onnx_file  # with no config near it, the file alone says what its inputs are
         if alone and (reads_data or isinstance(experiment.quantization, OnnxStatic)):
             raise Unsupported(
                 f"Real examples need the model's config and tokenizer, and there is no config.json beside "
                 f"{self.onnx_file}. Name the checkpoint as backend.model, and the file as backend.onnx_file."
             )
-        experiment.model = (GraphAlone if alone else WithGraph)(**asdict(model))
+        model.implementation = f"steadybench.engines.onnxruntime.ready.{'GraphAlone' if alone else 'WithGraph'}"

@@ -4,11 +4,11 @@ Most of its keys have the same name and meaning here. This translates the rest, 
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from steadybench.config.schema import Notices, not_applicable
+from steadybench.config.schema import Group, Notices, not_applicable
 from steadybench.config.values import coerce
 from steadybench.core.errors import ConfigError
 from steadybench.core.result import Notice
@@ -107,7 +107,7 @@ def _translated(message: str) -> Notice:
     return {"code": "translated", "message": message}
 
 
-def _targets(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Iterator[str]:
+def _targets(data: dict[str, Any], groups: dict[str, type[Group]]) -> Iterator[str]:
     """Replaces each `_target_` of that tool, and yields its group."""
     for group, names in _CHOICES.items():
         section = _section(data, group)
@@ -118,7 +118,7 @@ def _targets(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Iter
                 raise ConfigError(
                     why_absent(group, name) or f"{group}._target_={path} is unknown.", f"{group}._target_"
                 )
-            section["_target_"] = target_of(group, name)
+            section["_target_"] = next(choice._target_ for choice in groups[group].choices() if choice.name == name)
             yield group
 
 
@@ -190,9 +190,9 @@ def _launcher_values(launcher: dict[str, Any]) -> Notices:
         yield not_applicable("launcher.numactl", "launcher.numactl_kwargs holds no policy")
 
 
-def translate(data: dict[str, Any], target_of: Callable[[str, str], str]) -> Notices:
-    """Changes a point's plain config in place. `target_of` gives the `_target_` of a group's choice."""
-    in_its_style = [data.pop(MARK, False), *_targets(data, target_of)]
+def translate(data: dict[str, Any], groups: dict[str, type[Group]]) -> Notices:
+    """Changes a point's plain config in place."""
+    in_its_style = [data.pop(MARK, False), *_targets(data, groups)]
     yield from _keys(data)
     if any(in_its_style):
         yield from _backend_values(_section(data, "backend"))

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from steadybench.config.backend import BackendConfig, device_for, device_map
 from steadybench.config.custom import CustomConfig
-from steadybench.config.parallel import ParallelOptions
-from steadybench.config.placement import device_for, device_map
-from steadybench.config.quantization import BnbConfig
-from steadybench.config.quantization_map import resolve_map
+from steadybench.config.quantization import BnbConfig, NoQuantization, resolve_map
 from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import Notices, agreed, checked, option
 from steadybench.config.values import at_least, dtype, one_of
@@ -31,6 +29,14 @@ _COMPILE_ARGUMENTS: dict[str, Any] = {
 }
 # Loader arguments that mean the same as a key here. The rules and the labels need them in one place.
 _FROM_MODEL_KWARGS = ("attn_implementation", "_attn_implementation", "cache_implementation", "low_cpu_mem_usage")
+# Splitting replaces or wraps the layers that these keys place, replace or wrap themselves.
+_CANNOT_BE_SPLIT = ("device_map", "to_bettertransformer", "peft_type", "quantization_config", "quantization_scheme")
+
+
+def _engine_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.get("dtype") is None:
+        return arguments
+    return arguments | {"dtype": dtype("float32", "float16", "bfloat16", "int8")(str(arguments["dtype"]))}
 
 
 def _compile_arguments(given: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +51,7 @@ def _compile_arguments(given: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(kw_only=True)
-class PyTorchConfig(ParallelOptions):
+class PyTorchConfig(BackendConfig):
     """Runs a transformers model, or a module of your own, in PyTorch."""
 
     implementation: ClassVar[str] = "steadybench.engines.pytorch.engine.PyTorchEngine"
@@ -55,6 +61,20 @@ class PyTorchConfig(ParallelOptions):
     _target_: str = "steadybench.config.pytorch.PyTorchConfig"
     name: str = "pytorch"
 
+    tp_plan: str | None = option(
+        None,
+        "`auto` splits the layers over the ranks, by the model's own plan. Needs `launcher=torchrun`.",
+        one_of("auto"),
+    )
+    deepspeed_inference: bool = option(
+        False, "Run in DeepSpeed's inference engine. Under `launcher=torchrun` it splits the model over the ranks."
+    )
+    deepspeed_inference_config: dict[str, Any] = option(
+        dict,
+        "The arguments of `deepspeed.init_inference`. `dtype` defaults to the model's, and `tensor_parallel.tp_size` "
+        "to the number of ranks.",
+        _engine_arguments,
+    )
     no_weights: bool = option(
         False, "Build the model from its config with random weights. No weights are downloaded or read."
     )
@@ -112,6 +132,12 @@ class PyTorchConfig(ParallelOptions):
     )
     peft_config: dict[str, Any] = option(dict, "The arguments of that type's config class in peft.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.compiles = self.torch_compile or self.deepspeed_inference
+        self.splits_model = bool(self.tp_plan or self.deepspeed_inference)
+        self.random_weights = self.no_weights
+
     @property
     def placement(self) -> str | dict[str, str] | None:
         return cast("str | dict[str, str] | None", self.device_map)
@@ -119,14 +145,6 @@ class PyTorchConfig(ParallelOptions):
     @property
     def wants_kernels(self) -> bool:
         return bool(self.model_kwargs.get("use_kernels", self.use_kernels))
-
-    @property
-    def compiles(self) -> bool:
-        return self.torch_compile or self.deepspeed_inference
-
-    @property
-    def random_weights(self) -> bool:
-        return self.no_weights
 
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
         quantizes = isinstance(experiment.quantization, BnbConfig)
@@ -165,6 +183,7 @@ class PyTorchConfig(ParallelOptions):
             ("autocast_enabled", ["autocast_dtype"]),
             ("torch_compile", ["torch_compile_target", "torch_compile_config"]),
             ("peft_type", ["peft_config"]),
+            ("deepspeed_inference", ["deepspeed_inference_config"]),
         ):
             if not getattr(self, switch):
                 yield from self.unused(*keys, because=f"backend.{switch} is not set")
@@ -182,7 +201,30 @@ class PyTorchConfig(ParallelOptions):
             agreed("backend.cache_implementation", self.cache_implementation, other_key, in_call)
         if self.to_bettertransformer:
             self._refuse_with_bettertransformer(experiment)
-        yield from super().resolve_with(experiment)
+        if self.splits_model:
+            self._check_splitting(experiment)
+
+    def _check_splitting(self, experiment: "Experiment") -> None:
+        if self.tp_plan and self.deepspeed_inference:
+            raise Unsupported("backend.tp_plan and backend.deepspeed_inference would both split the model. Keep one.")
+        key = "backend.tp_plan" if self.tp_plan else "backend.deepspeed_inference"
+        clashes = [f"backend.{name}" for name in self.changed(*_CANNOT_BE_SPLIT)]
+        if not isinstance(experiment.quantization, NoQuantization):
+            clashes.append(f"quantization={experiment.quantization.name}")
+        if clashes:
+            raise Unsupported(f"{key} cannot be combined with {clashes[0]}. Remove one of them.")
+        if self.device == "mps":
+            raise Unsupported(f"{key} does not run on backend.device=mps. Use backend.device=cpu.")
+        if self.tp_plan and experiment.launcher.world_size < 2:
+            raise Unsupported(
+                "backend.tp_plan needs several ranks, and with one it would split nothing. "
+                "Use launcher=torchrun with launcher.nproc_per_node=2 or more."
+            )
+        ours, theirs = self.torch_dtype, self.deepspeed_inference_config.get("dtype")
+        if self.deepspeed_inference and theirs and ours not in (None, "auto", theirs):
+            raise Unsupported(
+                f"backend.torch_dtype={ours} and backend.deepspeed_inference_config.dtype={theirs} disagree. Keep one."
+            )
 
     def _refuse_with_bettertransformer(self, experiment: "Experiment") -> None:
         plain = "the fused layers read whole, plain weights"

@@ -1,15 +1,17 @@
 """How the weights are quantized."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.schema import Group, Notices, Role, option
 from steadybench.config.values import at_least, dtype, one_of
-from steadybench.core.errors import Unsupported
+from steadybench.core.errors import ConfigError, Unsupported
 
 if TYPE_CHECKING:
     from steadybench.config.experiment import Experiment
 
+BITSANDBYTES = "bitsandbytes"
+_RENAMED = {"llm_int8_skip_modules": "skip_modules"}  # transformers' name for it
 _FLOATS = dtype("float32", "float16", "bfloat16")
 
 
@@ -99,3 +101,44 @@ class BnbConfig(QuantizationConfig):
             )
         default = "float16" if self.load_in_8bit else self.bnb_4bit_compute_dtype
         self.torch_dtype = self.torch_dtype or backend_dtype or default
+
+
+def _method(name: Any) -> str:
+    return BITSANDBYTES if str(name).lower() == "bnb" else str(name).lower()
+
+
+def resolve_map(experiment: "Experiment", settings: dict[str, Any], scheme: str | None) -> Notices:
+    """Settles `quant_method` in `backend.quantization_config`. A bitsandbytes map becomes the quantization group."""
+    if not (settings or scheme):
+        return
+    if not isinstance(experiment.quantization, NoQuantization):
+        raise Unsupported(
+            f"backend.quantization_{'config' if settings else 'scheme'} and "
+            f"quantization={experiment.quantization.name} both choose the quantization. Keep one: remove the key, or "
+            "use quantization=none."
+        )
+    named = settings.get("quant_method")
+    if scheme:
+        if named and _method(named) != _method(scheme):
+            raise Unsupported(
+                f"backend.quantization_scheme={scheme} and backend.quantization_config.quant_method={named} differ. "
+                "Remove backend.quantization_scheme."
+            )
+        yield {
+            "code": "deprecated",
+            "message": "backend.quantization_scheme is deprecated. "
+            f"Use backend.quantization_config.quant_method={_method(scheme)}.",
+        }
+    elif not named and not settings.keys() & {"load_in_4bit", "load_in_8bit"}:
+        raise Unsupported("backend.quantization_config names no method. Add quant_method: bitsandbytes, torchao, …")
+    settings["quant_method"] = _method(named or scheme or BITSANDBYTES)
+    if settings["quant_method"] != BITSANDBYTES:
+        return
+    values = {_RENAMED.get(key, key): value for key, value in settings.items() if key != "quant_method"}
+    try:
+        group = experiment.quantization = BnbConfig.of_keys(values)
+        yield from group.resolve()
+    except ConfigError as error:
+        raise type(error)(f"backend.quantization_config is read as the quantization group. {error}") from None
+    if scheme and "llm_int8_threshold" not in values:
+        group.llm_int8_threshold = 0.0

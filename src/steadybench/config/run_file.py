@@ -25,7 +25,6 @@ _REQUIRED = {
     "dataset.path": "a hub name, a folder or one file",
     "metrics": "a list such as [accuracy]",
 }
-_LISTS = ("operators_to_quantize", "node_exclusion", "metrics", "batch_sizes", "input_lengths")
 _no_training = rule(
     lambda value: not value, "Quantization-aware training is not supported: a model is quantized as it is. Set false."
 )
@@ -110,6 +109,8 @@ class TimeArgs(Section):
 class RunFile(Section):
     """A model, how to quantize it, and the data and sizes to judge it on."""
 
+    lists = ("operators_to_quantize", "node_exclusion", "metrics", "batch_sizes", "input_lengths")
+
     model_name_or_path: str = option("", "Required. A hub name or a folder.")
     task: str | None = option(None, f"Required. One of {', '.join(f'`{task}`' for task in TASKS)}.", one_of(*TASKS))
     task_args: TaskArgs = option(TaskArgs, "See below.")
@@ -153,15 +154,12 @@ class RunFile(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.notices: list[Notice] = []
-        self._has_calibration = False
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
         """Raises ConfigError. The rules that the groups have are checked when the two sides are built."""
-        single = {key: [data[key]] for key in _LISTS if isinstance(data.get(key), str | int)}
-        run = super().from_dict(data | single)
-        run._has_calibration = bool(data.get("calibration"))
-        run.notices = list(run.resolve())
+        run = super().from_dict(data)
+        run.notices = list(run._checked(has_calibration=bool(data.get("calibration"))))
         return run
 
     @property
@@ -173,7 +171,7 @@ class RunFile(Section):
         lengths = [{}] if self.task == IMAGES else [{"sequence_length": length} for length in self.input_lengths]
         return [{"batch_size": size, **length} for size in self.batch_sizes for length in lengths]
 
-    def resolve(self) -> Notices:
+    def _checked(self, has_calibration: bool) -> Notices:
         values = vars(self) | {"dataset.path": self.dataset.path}
         if missing := [f"{key} ({what})" for key, what in _REQUIRED.items() if not values[key]]:
             raise ConfigError(f"The run file must give {'; '.join(missing)}.")
@@ -181,7 +179,7 @@ class RunFile(Section):
             raise ConfigError(
                 f"task={TEXT} needs task_args.is_regression: false if the labels are classes, true if they are numbers."
             )
-        if self.is_static and not self._has_calibration:
+        if self.is_static and not has_calibration:
             raise ConfigError(
                 "quantization_approach=static needs calibration, such as {method: minmax, num_calibration_samples: "
                 "100}. Add it, or use quantization_approach=dynamic."
@@ -193,7 +191,7 @@ class RunFile(Section):
             )
         self.dataset.require_present()
         list(self.calibration.resolve())  # a mistake in it is a mistake under either approach
-        if self._has_calibration and not self.is_static:
+        if has_calibration and not self.is_static:
             yield not_applicable("calibration", "dynamic quantization finds its ranges in every call")
-        if self.task == IMAGES and self.changed("input_lengths"):
-            yield not_applicable("input_lengths", "an image has the size that its model takes")
+        if self.task == IMAGES:
+            yield from self.unused("input_lengths", because="an image has the size that its model takes")

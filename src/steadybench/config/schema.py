@@ -96,6 +96,7 @@ class Section:
     """A block of options. Values are checked one by one when it is built, and together by `resolve`."""
 
     prefix: ClassVar[str] = ""
+    lists: ClassVar[tuple[str, ...]] = ()  # the keys where one value stands for a list of one
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -123,13 +124,6 @@ class Section:
         return hint.role(rest) if nested and rest else role
 
     @classmethod
-    def require_key(cls, name: str) -> None:
-        if name not in _field_names(cls):
-            key = cls.prefix + name
-            nested = "In a file, put each part of a dotted key on a line of its own, indented. " * ("." in name)
-            raise ConfigError(f"Unknown key {key}. {nested}{suggest(name, cls.key_names(), 'keys')}", key)
-
-    @classmethod
     def read(cls, name: str, value: Any) -> Any:
         """The checked and normalised value of one key."""
         hint, parse = _hints(cls)[name], cls.__dataclass_fields__[name].metadata.get("parse")
@@ -137,6 +131,8 @@ class Section:
             redact.declare(name, value)
         if isinstance(hint, type) and issubclass(hint, Section):
             return value if isinstance(value, hint) else hint.from_dict({} if value is None else value)
+        if name in cls.lists and isinstance(value, str | int):
+            value = [value]
         return checked(cls.prefix + name, value, hint, parse)
 
     @classmethod
@@ -144,8 +140,15 @@ class Section:
         if not isinstance(data, Mapping):
             key, known = cls.prefix.rstrip("."), suggest(data, cls.key_names(), "keys")
             raise ConfigError(f"{key} must be a map of options, not {redact.redacted(data)!r}. {known}", key)
-        for name in data:
-            cls.require_key(str(name))
+        return cls.of_keys(data)
+
+    @classmethod
+    def of_keys(cls, data: Mapping[str, Any]) -> Self:
+        for name in map(str, data):
+            if name not in _field_names(cls):
+                key = cls.prefix + name
+                nested = "In a file, put each part of a dotted key on a line of its own, indented. " * ("." in name)
+                raise ConfigError(f"Unknown key {key}. {nested}{suggest(name, cls.key_names(), 'keys')}", key)
         return cls(**data)
 
     def changed(self, *names: str) -> list[str]:
@@ -197,7 +200,7 @@ class Group(Section):
             raise ConfigError(f"{group} holds options, so it cannot be {data!r}. {advice}", group)
         target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
         siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
-        built = super(Group, target).from_dict({key: value for key, value in data.items() if key not in siblings})
+        built = target.of_keys({key: value for key, value in data.items() if key not in siblings})
         if built.name != target.name and not built.name.startswith(f"{target.name}_"):
             key, group = f"{cls.prefix}name", cls.prefix.rstrip(".")
             raise ConfigError(

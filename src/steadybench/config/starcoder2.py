@@ -1,7 +1,7 @@
 """Starcoder2, from its shape."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from steadybench.config.architecture import ArchitectureConfig, flag, token
 from steadybench.config.schema import Notices, count, not_applicable, option
@@ -30,7 +30,7 @@ def _dropout(where: str) -> Any:
 class Starcoder2Config(ArchitectureConfig):
     """A Starcoder2 built from its shape, with nothing to download."""
 
-    implementation: ClassVar[str] = "steadybench.hf.models.architectures.Starcoder2"
+    implementation = "steadybench.hf.models.architectures.Starcoder2"
 
     _target_: str = "steadybench.config.starcoder2.Starcoder2Config"
     name: str = "starcoder2"

@@ -71,6 +71,11 @@ class TorchrunConfig(ProcessConfig):
     )
     socket_ifname: str | None = option(None, "The network interface for gloo and NCCL, such as `eth0`.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.world_size, self.spans_nodes = self.nproc_per_node * self.min_nodes, self.min_nodes > 1
+        self.waits_for_device &= not self.spans_nodes  # the other writer may be a node of this trial
+
     @property
     def address(self) -> tuple[str, int]:
         ((host, port),) = _ENDPOINT.findall(self.rdzv_endpoint)
@@ -88,18 +93,6 @@ class TorchrunConfig(ProcessConfig):
         """Seconds to wait for another node."""
         given = (self.rdzv_timeout, self.rdzv_configs.get("join_timeout", -1), self.rdzv_configs.get("timeout", -1))
         return next((seconds for seconds in given if seconds > 0), 600)
-
-    @property
-    def world_size(self) -> int:
-        return self.nproc_per_node * self.min_nodes
-
-    @property
-    def spans_nodes(self) -> bool:
-        return self.min_nodes > 1
-
-    @property
-    def waits_for_device(self) -> bool:
-        return super().waits_for_device and not self.spans_nodes  # the other writer may be a node of this trial
 
     def resolve(self) -> Notices:
         yield from super().resolve()

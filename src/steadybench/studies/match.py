@@ -11,9 +11,9 @@ from statistics import fmean
 
 from steadybench.analysis.assemble import timestamp
 from steadybench.analysis.verdicts.pairs import FEWEST_CALLS, SCHEMA_VERSION, Pair
+from steadybench.config.backend import STRATEGIES
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
-from steadybench.config.placement import STRATEGIES
 from steadybench.core import redact
 from steadybench.core.result import Notice, Trial
 from steadybench.launchers.interpreter import devices_of

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from steadybench.config.backend import STRATEGIES
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
-from steadybench.config.placement import STRATEGIES
 from steadybench.config.torchrun import TorchrunConfig
 from steadybench.core import redact
 from steadybench.core.errors import PointFailure

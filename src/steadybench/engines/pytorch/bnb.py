@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from steadybench.config.pytorch import BNB_INTERNALS
-from steadybench.config.quantization import BnbConfig
-from steadybench.config.quantization_map import BITSANDBYTES
+from steadybench.config.quantization import BITSANDBYTES, BnbConfig
 from steadybench.core.errors import Unsupported
 from steadybench.engines.pytorch.outline import matching, outline
 from steadybench.engines.pytorch.step import Step, require

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from steadybench.config.placement import STRATEGIES
+from steadybench.config.backend import STRATEGIES
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch.outline import outline
 from steadybench.engines.pytorch.step import Step

@@ -3,8 +3,7 @@
 import importlib
 from typing import Any
 
-from steadybench.config.quantization import BnbConfig
-from steadybench.config.quantization_map import BITSANDBYTES
+from steadybench.config.quantization import BITSANDBYTES, BnbConfig
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch import torchao
 from steadybench.engines.pytorch.outline import outline
