@@ -15,7 +15,7 @@ from steadybench.analysis.assemble import assemble
 from steadybench.analysis.quality_difference import paired
 from steadybench.config.experiment import Experiment
 from steadybench.hf.scores import answers, entities, record
-from steadybench.hf.scores.formulas import FORMULAS
+from steadybench.hf.scores.record import FORMULAS
 
 DATA = Path(os.environ.get("STEADYBENCH_TEST_DATA", "data"))
 

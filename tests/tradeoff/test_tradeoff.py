@@ -126,7 +126,7 @@ def test_what_only_the_model_or_the_data_can_refuse_is_refused_before_loading(tr
 def test_all_missing_packages_are_named_at_once(model, monkeypatch):
     monkeypatch.setattr(fit, "find_spec", lambda name: None)
     session = readers.session_for(model("text_classification"), {}, backend={"task": "text-classification"})
-    with pytest.raises(Unsupported, match=r'pip install onnxruntime onnx scikit-learn .*"\.\[onnx\]"'):
+    with pytest.raises(Unsupported, match=r'pip install onnxruntime onnx .*"\.\[onnx\]"'):
         fit.check(session, [8])
 
 

@@ -23,7 +23,7 @@ class Difference(NamedTuple):
 
 def _scorer(found: Sequence[Record], name: str) -> Callable[[Any], float]:
     """The score on a choice of examples, as the mean over the trials that differ."""
-    from steadybench.hf.scores.formulas import FORMULAS, unpacked
+    from steadybench.hf.scores.record import FORMULAS, unpacked
 
     formula = FORMULAS[found[0]["kind"]][name]
     same = all(record["columns"] == found[0]["columns"] for record in found)
@@ -87,7 +87,7 @@ def paired(baseline: Result, candidate: Result, name: str, confidence: float = 0
 
 def chances(result: Result, name: str) -> float | None:
     """How many answers a score counts as right or wrong. None for a score that measures each example instead."""
-    from steadybench.hf.scores.formulas import unpacked
+    from steadybench.hf.scores.record import unpacked
 
     if name not in (*SHARES, "quality.matthews_correlation"):
         return None

@@ -12,10 +12,7 @@ from steadybench.measure.session import Progress, Session
 
 def check(session: Session, lengths: list[int | None]) -> None:
     """Job. Raises Unsupported."""
-    packages = {"onnxruntime": "onnxruntime", "onnx": "onnx"}
-    if session.experiment.backend.task in ("text-classification", "image-classification"):
-        packages["sklearn"] = "scikit-learn"
-    if absent := [package for module, package in packages.items() if not find_spec(module)]:
+    if absent := [package for package in ("onnxruntime", "onnx") if not find_spec(package)]:
         raise missing_package("bench tradeoff", " ".join(absent), "onnx")
     session.report(Progress("checking the model"))
     source = locate(session.experiment.model.implementation)(session)

@@ -1,46 +1,33 @@
-"""One class, or one number, for each text or image. scikit-learn and SciPy compute the scores."""
+"""One class, or one number, for each text or image."""
 
-from collections.abc import Sequence
-from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from steadybench.core.errors import Unsupported, missing_package
+from steadybench.core.errors import Unsupported
 from steadybench.hf.data import cells
 from steadybench.hf.data.labels import Labels, listed, model_labels
 from steadybench.hf.data.table import plain
 from steadybench.hf.data.tokens import Piece
-from steadybench.hf.scores.record import Row, columns_of
-from steadybench.hf.scores.scorer import Outputs, Scorer
+from steadybench.hf.scores.record import Row
+from steadybench.hf.scores.scorer import Scorer
 
 _FEW_CLASSES = 10
 
 
-class _OneOutput(Scorer):
+class Classes(Scorer):
     def _prepare(self, model_config: Any) -> None:
-        if not find_spec("sklearn"):
-            raise missing_package(f"Scoring {self.examples.task}", "scikit-learn", "evaluation")
-
-    def read(self, piece: Piece, outputs: Outputs) -> Any:
-        return outputs["logits"]
-
-
-class Classes(_OneOutput):
-    def _prepare(self, model_config: Any) -> None:
-        super()._prepare(model_config)
         table, dataset, names = self.table, self.config.dataset, model_labels(model_config)
         if "top5_accuracy" in (self.config.metrics or ()) and len(names) <= 5:
             raise Unsupported(f"The metric top5_accuracy is always 1 for a model of {len(names)} labels. Use accuracy.")
         column = self._column = table.labels("classes")
         labels = Labels(names, table.classes(column), dataset.label_map, table.prefix)
         self._labels = list(table.cells(column, labels.match))
-        self._is_binary = len(names) == 2
-        self.about |= {"kind": "two_classes" if self._is_binary else "classes", "label_column": column}
+        is_binary = len(names) == 2
+        self.about |= {"kind": "two_classes" if is_binary else "classes", "label_column": column}
         if len(names) <= _FEW_CLASSES:
             self.about["labels"] = {label: names[index] for label, index in sorted(labels.matched.items())}
-        if self._is_binary:
+        if is_binary:
             self.about["positive"] = names[1]
         absent = [name for index, name in enumerate(names) if index not in labels.matched.values()]
         if len(set(self._labels)) == 1 < len(table) or (absent and labels.by_number and len(names) <= _FEW_CLASSES):
@@ -57,26 +44,9 @@ class Classes(_OneOutput):
         order, label = np.argsort(-readings[0], kind="stable"), self._labels[index]
         return {"label": label, "predicted": order[0], "place": np.flatnonzero(order == label)[0]}
 
-    def from_library(self, names: Sequence[str], rows: Sequence[Row]) -> dict[str, float]:
-        from sklearn import metrics
 
-        averaged = {"average": "binary" if self._is_binary else "macro", "zero_division": 0}
-        functions = {
-            "accuracy": metrics.accuracy_score,
-            "f1": partial(metrics.f1_score, **averaged),
-            "precision": partial(metrics.precision_score, **averaged),
-            "recall": partial(metrics.recall_score, **averaged),
-            "f1_macro": partial(metrics.f1_score, average="macro", zero_division=0),
-            "f1_weighted": partial(metrics.f1_score, average="weighted", zero_division=0),
-            "matthews_correlation": metrics.matthews_corrcoef,
-        }
-        predicted = [int(row["predicted"]) for row in rows]
-        return {name: float(functions[name](self._labels, predicted)) for name in names if name in functions}
-
-
-class Values(_OneOutput):
+class Values(Scorer):
     def _prepare(self, model_config: Any) -> None:
-        super()._prepare(model_config)
         column = self.about["label_column"] = self.table.labels("values")
         self._labels = list(self.table.cells(column, cells.number))
         self._ignores(["label_map"], "a regression has no classes")
@@ -86,18 +56,3 @@ class Values(_OneOutput):
 
     def row(self, index: int, pieces: list[Piece], readings: list[Any]) -> Row:
         return {"label": self._labels[index], "predicted": float(readings[0][0])}
-
-    def from_library(self, names: Sequence[str], rows: Sequence[Row]) -> dict[str, float]:
-        from scipy import stats
-        from sklearn import metrics
-
-        pair = list(columns_of(rows).values())
-        functions = {
-            "mse": metrics.mean_squared_error,
-            "rmse": metrics.root_mean_squared_error,
-            "mae": metrics.mean_absolute_error,
-        }
-        if all(map(np.ptp, pair)):
-            functions["pearsonr"] = lambda a, b: stats.pearsonr(a, b).statistic
-            functions["spearmanr"] = lambda a, b: stats.spearmanr(a, b).statistic
-        return {name: float(functions[name](*pair)) for name in names if name in functions}

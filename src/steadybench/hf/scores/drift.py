@@ -15,7 +15,7 @@ from steadybench.core.errors import Unsupported
 from steadybench.hf.data.fingerprint import digest
 from steadybench.hf.models.hub import HUB_KEYS
 from steadybench.hf.scores import probes, record
-from steadybench.hf.scores.formulas import Array
+from steadybench.hf.scores.record import Array
 from steadybench.measure.engine import Engine
 from steadybench.measure.session import Progress, Session
 from steadybench.system import environment

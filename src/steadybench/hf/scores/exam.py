@@ -77,10 +77,7 @@ class Exam:
             raise self._untrained
         rows, broken = self._batches.score(self.session, engine, self._scorer)
         self._report_truncation()
-        quality = self._about | record.of(self.session, self._about["kind"], self._names, rows, broken)
-        if not broken:
-            quality["scores"] |= self._scorer.from_library(self._names, rows)
-        return quality
+        return self._about | record.of(self.session, self._about["kind"], self._names, rows, broken)
 
     def _is_regression(self, task: Task, model_config: Any) -> bool:
         asked = self.config.is_regression

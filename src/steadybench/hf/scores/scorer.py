@@ -7,8 +7,7 @@ from typing import Any
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.hf.data.examples import Examples
 from steadybench.hf.data.tokens import Piece
-from steadybench.hf.scores.formulas import Array
-from steadybench.hf.scores.record import Row
+from steadybench.hf.scores.record import Array, Row
 from steadybench.measure.session import Session
 
 Outputs = dict[str, Array]
@@ -36,14 +35,10 @@ class Scorer(ABC):
     def references(self) -> object:
         """What, beside the inputs, two runs must share for their scores to be paired."""
 
-    @abstractmethod
     def read(self, piece: Piece, outputs: Outputs) -> Any:
         """The little that is kept of the model's outputs for one piece."""
+        return outputs["logits"]
 
     @abstractmethod
     def row(self, index: int, pieces: list[Piece], readings: list[Any]) -> Row:
         """What one example adds to the scores."""
-
-    def from_library(self, names: Sequence[str], rows: Sequence[Row]) -> dict[str, float]:
-        """Those of the scores that a library computes."""
-        return {}
