@@ -10,7 +10,7 @@ from steadybench.config.dataset import DatasetConfig
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import Unsupported
 from steadybench.hf.data import cells, splits
-from steadybench.hf.data.fingerprint import fingerprint
+from steadybench.hf.data.splits import fingerprint
 from steadybench.measure.session import Session
 
 ROWS = [("NA", "pos"), ('a "fine" café, really', "neg"), ("null", "pos")]

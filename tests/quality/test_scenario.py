@@ -14,9 +14,8 @@ from support.readers import column, evaluate, said, sentences, write
 from steadybench.config.dataset import DatasetConfig
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.engines.pytorch.engine import PyTorchEngine
-from steadybench.hf.data import calibration
+from steadybench.hf.data.examples import calibration_batches
 from steadybench.hf.models.pretrained import Pretrained
-from steadybench.hf.tasks.registry import choose_task
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 
@@ -213,7 +212,7 @@ def test_calibration_batches_are_unpadded_and_spread_over_the_split(classifier, 
     source, dataset = Pretrained(session), DatasetConfig(path=str(path), calibration_split="train[:12]")
 
     def shapes(count):
-        found = calibration.batches(session, source, choose_task(source, None), dataset, count)
+        found = calibration_batches(source, dataset, count)
         return [batch["input_ids"].shape for batch in found]
 
     assert shapes(3) == [(1, 3), (1, 7), (1, 11)] and not session.warnings

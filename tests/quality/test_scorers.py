@@ -14,7 +14,7 @@ from support import readers, records
 from steadybench.analysis.assemble import assemble
 from steadybench.analysis.quality_difference import paired
 from steadybench.config.experiment import Experiment
-from steadybench.hf.scores import answers, entities, record
+from steadybench.hf.scores import record, scorers
 from steadybench.hf.scores.record import FORMULAS
 
 DATA = Path(os.environ.get("STEADYBENCH_TEST_DATA", "data"))
@@ -59,7 +59,7 @@ def test_entities_are_seqevals(places):
     names = ["O", "O", *(f"{place}-{kind}" for place in places for kind in ("per", "loc"))]
     for _ in range(500):
         tags = draw.choices(names, k=draw.randint(1, 9))
-        assert entities.entities(list(map(entities.tag_of, tags))) == set(labeling.get_entities(tags)), tags
+        assert scorers.entities(list(map(scorers.tag_of, tags))) == set(labeling.get_entities(tags)), tags
 
 
 def squad(predictions, references):
@@ -75,7 +75,7 @@ def test_answers_are_scored_as_torchmetrics_does():
     draw, words = random.Random(0), ["The", "a", "an", "Rome", "rome,", "U.S.", "6½", "then", "well-known", "–", "x"]
     for _ in range(300):
         said, *right = (" ".join([*draw.choices(words, k=draw.randint(0, 3)), draw.choice(words[3:])]) for _ in "abc")
-        ours = answers.compare(said, right)
+        ours = scorers.compare_answer(said, right)
         assert {"exact_match": ours["exact"], "f1": ours["f1"]} == pytest.approx(squad([said], [right]), abs=1e-6)
 
 

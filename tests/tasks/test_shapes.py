@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import zoo
 
 from steadybench.core.errors import Unsupported
-from steadybench.hf.tasks.padding import row_lengths
+from steadybench.hf.tasks.inputs import row_lengths
 
 WHISPER, LLAVA = "WhisperForConditionalGeneration", "LlavaForConditionalGeneration"
 T5, BART = "T5ForConditionalGeneration", "BartForConditionalGeneration"

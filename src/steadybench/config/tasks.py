@@ -11,7 +11,7 @@ class Task:
 
     name: str  # the hub's
     auto_class: str  # the transformers class that picks the model's class
-    inputs: str  # the function under runtime.tasks that makes its inputs
+    inputs: str  # the function under hf.tasks that makes its inputs
     aliases: tuple[str, ...] = ()
     endings: tuple[str, ...] = ()  # of names in `architectures` that transformers does not list
     generates: bool = False
@@ -24,7 +24,7 @@ TASKS = (
     Task(
         "image-to-text",
         "AutoModelForImageTextToText",
-        "vision_language.image_alone",
+        "images.image_alone",
         aliases=("image-captioning",),
         generates=True,
         usual_for=("vision-encoder-decoder", "blip", "blip-2", "git", "pix2struct"),
@@ -32,7 +32,7 @@ TASKS = (
     Task(
         "image-text-to-text",
         "AutoModelForImageTextToText",
-        "vision_language.image_and_text",
+        "images.image_and_text",
         generates=True,
         not_for=("vision-encoder-decoder", "pix2struct"),
     ),

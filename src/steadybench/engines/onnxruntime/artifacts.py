@@ -54,13 +54,13 @@ def _exported(engine: "OnnxRuntimeEngine") -> Artifact:
         sizes["height"], sizes["width"] = inputs["pixel_values"].shape[-2:]
     kinds = getattr(engine.source.config, "type_vocab_size", 2 if "token_type_ids" in inputs else 0)
     arguments = {
-        "task": engine.task.name,
         "sizes": sizes,
         "segments": "input_ids" in inputs and (kinds or 0) > 1,
         "kwargs": engine.workload.kwargs,
     }
     key = {
         "model": _settings(session, "model.", "backend.model_kwargs."),
+        "task": engine.task.name,
         "files": engine.source.fingerprint(),
         "media": {name: array.shape[1:] for name, array in inputs.items() if array.dtype.kind == "f"},
         "opset": engine.config.opset,
@@ -85,12 +85,12 @@ def _quantized(engine: "OnnxRuntimeEngine", plain: Artifact, config: OnnxQuantiz
     session = engine.session
     key = {"from": plain.key, "settings": _settings(session, "quantization.")}
     if isinstance(config, OnnxStatic):
-        from steadybench.hf.data.fingerprint import fingerprint
+        from steadybench.hf.data.splits import fingerprint
 
         dataset = config.examples(session.experiment)
         key["data"] = [asdict(dataset), fingerprint(dataset), engine.source.fingerprint()]
-        key["reading"] = _settings(session, "backend.processor")
-    arguments = {"path": str(plain.path), "task": engine.task.name, "bits": weight_bits(config)}
+        key["reading"] = [engine.task.name, _settings(session, "backend.processor")]
+    arguments = {"path": str(plain.path), "bits": weight_bits(config)}
     found = _made(session, "quantize.quantize", key, **arguments)
     inherited = {name: plain.facts.get(name) for name in ("parameters", "model_class", "export_error", "attention")}
     found.facts |= inherited | {"warnings": plain.facts.get("warnings", []) + found.facts["warnings"]}

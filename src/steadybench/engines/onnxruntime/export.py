@@ -18,9 +18,8 @@ from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.onnxruntime import artifacts, graph, sessions
 from steadybench.hf.models import census
 from steadybench.hf.models.source import Source
-from steadybench.hf.tasks.context import context
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
-from steadybench.hf.tasks.registry import Task, choose_task
+from steadybench.hf.tasks.text import context
 from steadybench.measure.session import Progress, Session
 
 TOLERANCE = 1e-3  # of an output's largest value; rounding gives about a hundredth of it
@@ -46,7 +45,7 @@ class _Positional(torch.nn.Module):
         return tuple(self.named(*tensors).values())
 
 
-def _samples(session: Session, source: Source, task: Task, sizes: dict[str, Any], segments: bool) -> list[Inputs]:
+def _samples(session: Session, source: Source, sizes: dict[str, Any], segments: bool) -> list[Inputs]:
     limit = min(context(source.config, side) or 2**20 for side in ("encoder", "decoder"))
     samples: list[Inputs] = []
     for rows, length, decoder_length, choices, padding in _SHAPES:
@@ -55,7 +54,7 @@ def _samples(session: Session, source: Source, task: Task, sizes: dict[str, Any]
         shapes.decoder_sequence_length = min(decoder_length, shapes.sequence_length)
         # What the maker has to say about these sizes is nothing that the user asked for.
         maker = InputMaker(replace(session, warnings=[]), source, shapes, 0)
-        inputs = maker.make(task)
+        inputs = maker.make()
         if segments:
             inputs["token_type_ids"] = np.asarray(maker.random.integers(2, size=inputs["input_ids"].shape))
         if samples and "attention_mask" in samples[0]:
@@ -142,19 +141,18 @@ def _check(path: Path, declared: dict[str, Any], cases: list[tuple[Inputs, Input
     return worst
 
 
-def export(session: Session, folder: str, task: str, sizes: dict[str, Any], segments: bool, kwargs: Any) -> None:
+def export(session: Session, folder: str, sizes: dict[str, Any], segments: bool, kwargs: Any) -> None:
     """Job: fill a cache entry with the float32 graph."""
     config = session.experiment.backend
     assert isinstance(config, OnnxRuntimeConfig)
     own = replace(session, warnings=[])  # kept with the entry, and given again whenever it is used
     source = locate(session.experiment.model.implementation)(own)
-    chosen = choose_task(source, task)
-    samples = _samples(session, source, chosen, sizes, segments)
+    samples = _samples(session, source, sizes, segments)
     source.fetch()
     session.report(Progress("exporting to ONNX"))
     own.warnings.clear()
     torch.manual_seed(config.seed)
-    model = source.instantiate(source.model_class(chosen.auto_class), dtype=torch.float32, attn_implementation="eager")
+    model = source.instantiate(source.task_class, dtype=torch.float32, attn_implementation="eager")
     no_cache = {"use_cache": False} if getattr(model.config.get_text_config(), "use_cache", False) else {}
     module = _Positional(model, list(samples[0]), no_cache | kwargs).eval()
     path = Path(folder, artifacts.MODEL)

@@ -6,7 +6,6 @@ from steadybench.config.scenario import InputShapes
 from steadybench.config.schema import locate
 from steadybench.core.errors import missing_package
 from steadybench.hf.tasks.inputs import InputMaker
-from steadybench.hf.tasks.registry import choose_task
 from steadybench.measure.session import Progress, Session
 
 
@@ -16,6 +15,5 @@ def check(session: Session, lengths: list[int | None]) -> None:
         raise missing_package("bench tradeoff", " ".join(absent), "onnx")
     session.report(Progress("checking the model"))
     source = locate(session.experiment.model.implementation)(session)
-    task = choose_task(source, session.experiment.backend.task)
     for length in lengths:
-        InputMaker(session, source, InputShapes(sequence_length=length), 0).make(task)
+        InputMaker(session, source, InputShapes(sequence_length=length), 0).make()

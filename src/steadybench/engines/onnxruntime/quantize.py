@@ -53,11 +53,11 @@ def _prepared(path: str, scratch: Path) -> tuple[Path, dict[str, str]]:
     return copy, origins
 
 
-def _ranges(session: Session, config: OnnxStatic, task: str, path: Path, chosen: Selection) -> tuple[Ranges, int]:
+def _ranges(session: Session, config: OnnxStatic, path: Path, chosen: Selection) -> tuple[Ranges, int]:
     """Also drops from the selection the nodes that calibration shows to be unfit."""
     tensors = [name for node in chosen.nodes for name in (*node.input, *node.output) if name]
     names = [name for name in dict.fromkeys(tensors) if name not in chosen.wiring.initializers]
-    seen, count = calibrate(session, config, task, path, names)
+    seen, count = calibrate(session, config, path, names)
     chosen.nodes = [node for node in chosen.nodes if node.output[0] in seen]  # the others compute shapes
     unbounded = {name for name, observer in seen.items() if not observer.is_bounded}
     if unfit := [node.name for node in chosen.nodes if not unbounded.isdisjoint((*node.input, *node.output))]:
@@ -93,7 +93,7 @@ def _quantized(path: Path, config: OnnxQuantization, chosen: Selection, bits: in
     return quantized
 
 
-def quantize(session: Session, folder: str, path: str, task: str, bits: int) -> None:
+def quantize(session: Session, folder: str, path: str, bits: int) -> None:
     """Job: fill a cache entry with the quantized form of the graph at `path`."""
     config = session.experiment.quantization
     assert isinstance(config, OnnxQuantization)
@@ -106,7 +106,7 @@ def quantize(session: Session, folder: str, path: str, task: str, bits: int) -> 
         prepared, origins = _prepared(path, Path(scratch))
         chosen, ranges = Selection(config, graph.read(prepared).graph, origins, path), None
         if isinstance(config, OnnxStatic) and chosen.nodes:
-            ranges, count = _ranges(session, config, task, prepared, chosen)
+            ranges, count = _ranges(session, config, prepared, chosen)
             text = json.dumps(ranges, indent=1)
             Path(folder, RANGES).write_text(text)
             digest = hashlib.sha256(text.encode()).hexdigest()[:12]

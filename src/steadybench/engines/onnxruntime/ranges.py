@@ -13,8 +13,7 @@ import onnx
 from steadybench.config.onnx_quantization import MOVING_AVERAGE_CONSTANT, PERCENTILE, Calibration, OnnxStatic
 from steadybench.config.schema import locate
 from steadybench.engines.onnxruntime import graph, sessions
-from steadybench.hf.data import calibration
-from steadybench.hf.tasks.registry import choose_task
+from steadybench.hf.data.examples import calibration_batches
 from steadybench.measure.session import Progress, Session
 
 _BINS = 4096
@@ -131,15 +130,11 @@ def _exposing(path: Path, names: list[str]) -> Any:
     return sessions.start(exposed, options)
 
 
-def calibrate(
-    session: Session, config: OnnxStatic, task: str, path: Path, names: list[str]
-) -> tuple[dict[str, MinMax], int]:
+def calibrate(session: Session, config: OnnxStatic, path: Path, names: list[str]) -> tuple[dict[str, MinMax], int]:
     """What was seen of each of the named tensors that holds floats, and the number of examples."""
     source = locate(session.experiment.model.implementation)(session)
     count, done = config.calibration.num_calibration_samples, 0
-    examples = calibration.batches(
-        session, source, choose_task(source, task), config.examples(session.experiment), count
-    )
+    examples = calibration_batches(source, config.examples(session.experiment), count)
     declared, runtime = graph.describe(path)["inputs"], _exposing(path, names)
     floats = {output.name for output in runtime.get_outputs() if output.type == "tensor(float)"}
     seen = {name: _observer(config.calibration) for name in names if name in floats}

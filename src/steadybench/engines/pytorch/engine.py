@@ -22,7 +22,7 @@ class PyTorchEngine(ModuleEngine):
     def __init__(self, session: Session, subject: TransformersSubject, workload: Workload) -> None:
         super().__init__(session, subject, workload)
         self.source, self.task = subject.source, subject.task
-        self.model_class = self.source.model_class(self.task.auto_class)
+        self.model_class = self.source.task_class
 
     @property
     def stepping(self) -> Any:

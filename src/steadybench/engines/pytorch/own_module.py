@@ -16,7 +16,7 @@ from steadybench.engines.pytorch.eval_mode import EvalMode
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
 from steadybench.engines.pytorch.tf32 import Tf32
 from steadybench.engines.pytorch.torchao import TorchAo
-from steadybench.hf.data.fingerprint import digest
+from steadybench.hf.data.splits import digest
 from steadybench.hf.models import census
 from steadybench.hf.scores import record
 from steadybench.measure.own_code import OwnCode

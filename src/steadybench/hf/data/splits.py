@@ -1,8 +1,9 @@
-"""A data set's config → the rows of one split, from a file, a folder or the `datasets` library."""
+"""The rows of one split, from a file, a folder or the `datasets` library; and its fingerprint."""
 
+import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -16,6 +17,7 @@ from steadybench.measure.session import Progress, Session
 
 Splits = dict[str, Callable[[], list[Part]]]
 
+_HASHED_WHOLE = 2**28  # bytes; beyond them, sizes and times stand for the content
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -28,7 +30,7 @@ def _split_name(word: str) -> str | None:
     return _SPLIT_WORDS.get(word.lower())
 
 
-def contents(folder: Path) -> list[Path]:
+def _contents(folder: Path) -> list[Path]:
     """Every file below it that is not hidden, in a fixed order."""
     found = []
     for parent, children, names in os.walk(folder, followlinks=True):
@@ -39,7 +41,7 @@ def contents(folder: Path) -> list[Path]:
 
 def _images(folder: Path, dataset: DatasetConfig, task: str) -> list[Part]:
     """Listed in a metadata file, or else with a folder for each label."""
-    everything = contents(folder)
+    everything = _contents(folder)
     images = [path for path in everything if path.suffix.lower() in _IMAGE_SUFFIXES]
     if listings := [path for path in everything if path.name in ("metadata.csv", "metadata.jsonl")]:
         parts = [files.read(path, dataset, task) for path in listings]
@@ -68,7 +70,7 @@ def _texts(paths: list[Path], others: list[Path], dataset: DatasetConfig, task: 
 
 def _folder(folder: Path, dataset: DatasetConfig, task: str) -> Splits | None:
     """None for a folder that is the `datasets` library's to read."""
-    everything = contents(folder)
+    everything = _contents(folder)
     card = folder / "README.md"
     has_card = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.M)
     if has_card or any(path.suffix in (".parquet", ".arrow") for path in everything):
@@ -92,7 +94,7 @@ def _folder(folder: Path, dataset: DatasetConfig, task: str) -> Splits | None:
     return {str(name): partial(_texts, paths, others, dataset, task) for name, paths in by_split.items()}
 
 
-def from_library(dataset: DatasetConfig) -> dict[str, Any]:
+def _from_library(dataset: DatasetConfig) -> dict[str, Any]:
     """What `datasets` reads, by split: hub names, Parquet, folders with a card, and what it saved itself."""
     try:
         import datasets
@@ -152,7 +154,7 @@ def _available(session: Session, dataset: DatasetConfig, task: str) -> Splits:
             session.note(dataset.prefix + key, str(unused[key]))
     if own:
         return own
-    loaded = from_library(dataset)
+    loaded = _from_library(dataset)
     return {
         name: partial(_library_parts, str(path) if len(loaded) == 1 else f"{dataset.path} ({name})", split)
         for name, split in loaded.items()
@@ -191,3 +193,31 @@ def read(session: Session, dataset: DatasetConfig, task: str, key: str = "eval_s
         if part.skipped:
             session.warn("rows_skipped", f"Not read as rows of {part.name}: {'; '.join(part.skipped)}.")
     return Table(dataset, asked, parts, rows)
+
+
+def digest(pieces: Iterable[object]) -> str:
+    total = hashlib.sha256()
+    for piece in pieces:
+        total.update(hashlib.sha256(piece if isinstance(piece, bytes) else ascii(piece).encode()).digest())
+    return total.hexdigest()[:32]
+
+
+def fingerprint(dataset: DatasetConfig) -> str:
+    """Changes when the data does. Only a hub name needs the `datasets` library."""
+    dataset.require_present()
+    root = Path(dataset.path or "")
+    if not root.exists():
+        return digest((name, split._fingerprint) for name, split in sorted(_from_library(dataset).items()))
+    try:
+        paths = {path: path.stat() for path in (_contents(root) if root.is_dir() else [root])}
+        is_small = sum(stat.st_size for stat in paths.values()) <= _HASHED_WHOLE
+        return digest(
+            piece
+            for path, stat in paths.items()
+            for piece in (
+                os.path.relpath(path, root),
+                path.read_bytes() if is_small else (stat.st_size, stat.st_mtime_ns),
+            )
+        )
+    except OSError as error:
+        raise Unsupported(f"{error.filename} cannot be read: {error.strerror}. Check the file.") from None

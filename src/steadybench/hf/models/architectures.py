@@ -114,10 +114,10 @@ class Architecture(Source):
         for key, value in self._kwargs.items():
             if key in own_keys:
                 raise Unsupported(f"backend.model_kwargs.{key} is refused with model={self.name}. Set a key of model.")
-            if key in ("token", "cache_dir", "local_files_only") and self._session.experiment.backend.processor:
+            if key in ("token", "cache_dir", "local_files_only") and self.session.experiment.backend.processor:
                 continue
             if key in (*HUB_KEYS, *CODE_KEYS, "variant", "use_safetensors", "ignore_mismatched_sizes"):
-                self._session.note(f"backend.model_kwargs.{key}", f"model={self.name} is built from its shape")
+                self.session.note(f"backend.model_kwargs.{key}", f"model={self.name} is built from its shape")
             elif hasattr(config, key):
                 override(config, {key: value}, "backend.model_kwargs.")
             else:
@@ -131,7 +131,7 @@ class Architecture(Source):
         else:
             std = init.std or self._spec.initializer_range
             spread = _spectral_mup(config) if init.use_mup else _normal(config, std)
-            state = random_state(self._session, model_class, config, self._dtype(kwargs), spread)
+            state = random_state(self.session, model_class, config, self._dtype(kwargs), spread)
         model, _ = self._load(model_class, state_dict=state, **kwargs)
         if self._saved and config.tie_word_embeddings and model.can_generate() and not model.all_tied_weights_keys:
             raise Unsupported(
@@ -142,7 +142,7 @@ class Architecture(Source):
 
     def _check_saved(self, saved: SavedTensors, model_class: Any) -> None:
         if unused := saved.unused_by(model_class, self.config):
-            self._session.warn(
+            self.session.warn(
                 "unused_weights",
                 f"This model has no place for {len(unused)} tensors in {saved.folder}, such as {unused[0]}. "
                 "To measure all of that checkpoint, give the model its shape, or use backend.model.",
@@ -153,7 +153,7 @@ class Architecture(Source):
         for key in _UNSEEN:
             then, now = getattr(theirs, key, None), getattr(self.config, key, None)
             if then != now:
-                self._session.warn(
+                self.session.warn(
                     "checkpoint_differs",
                     f"The config.json in {saved.folder} has {key}={then}, and the model's keys give {now}. The keys "
                     "hold, so the outputs are not those of the saved model. Change them, or use backend.model.",

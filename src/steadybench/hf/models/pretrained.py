@@ -112,7 +112,7 @@ class Pretrained(Source):
                 self.checkpoint.file(filename)
             return
         for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
-            self._session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
+            self.session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
         with self._in_transformers():
@@ -126,7 +126,7 @@ class Pretrained(Source):
             generation = transformers.GenerationConfig.from_dict(dict(saved))
         else:  # an older checkpoint has these settings in its config.json
             generation = transformers.GenerationConfig.from_model_config(self.checkpoint.settings)
-        state = random_state(self._session, model_class, config, dtype)
+        state = random_state(self.session, model_class, config, dtype)
         arguments = loader | {"config": config, "dtype": dtype, "generation_config": generation}
         return self._load(model_class, state_dict=state, **arguments)[0]
 
@@ -156,7 +156,7 @@ class Pretrained(Source):
         absent = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
         absent = [name for name in absent if not _UNREAD.search(name)]
         if absent:
-            self._session.warn(
+            self.session.warn(
                 "random_weights",
                 f"The checkpoint lacks {len(absent)} tensors of {model_class.__name__}, such as {absent[0]}, so they "
                 "are random. The timings hold, but the outputs mean nothing; use a checkpoint trained for the task.",

@@ -2,18 +2,28 @@
 
 import re
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from steadybench.config.architecture import OWN_ATTENTION
 from steadybench.config.schema import locate
+from steadybench.config.tasks import TASKS, Task
 from steadybench.core.errors import Unsupported
 from steadybench.hf.models import internals
 from steadybench.hf.models.hub import HUB_KEYS, Repository
 from steadybench.measure.session import Session
 
 CODE_KEYS = ("trust_remote_code", "code_revision", "revision")
+
+
+def _by_model_type(config: Any, candidates: list[Task]) -> list[Task]:
+    """With no `architectures`, a type that exists to generate does so, and any other gets no head."""
+    is_encoder = any(task.name == "fill-mask" for task in candidates) and not config.is_encoder_decoder
+    generating = [task for task in candidates if task.generates and not is_encoder]
+    headless = [task for task in candidates if task.name == "feature-extraction"]
+    return generating + headless + (candidates if len(candidates) == 1 else [])
 
 
 class Source(ABC):
@@ -24,7 +34,7 @@ class Source(ABC):
 
     def __init__(self, session: Session) -> None:
         experiment = session.experiment
-        self._session = session
+        self.session = session
         self._kwargs = experiment.backend.model_kwargs
         self._loader_kwargs: dict[str, Any] = {}  # those of them that are not for the hub or the config
         self.random_weights = bool(experiment.model.random_because(experiment))
@@ -72,6 +82,48 @@ class Source(ABC):
         """A text-only head on a multimodal checkpoint takes the text part of its config."""
         text = getattr(self.config, "text_config", None)
         return text if text is not None and model_class.config_class is type(text) else self.config
+
+    @cached_property
+    def task(self) -> Task:
+        """What the model is for, told from its config alone."""
+        config, spec = self.config, self.session.experiment.backend
+        if spec.model_type not in (None, config.model_type):
+            raise Unsupported(
+                f"backend.model_type={spec.model_type}, but the model is a {config.model_type}. Remove the key."
+            )
+        saved = config.architectures or []
+        fitting = {task: names for task in TASKS if (names := self._class_names(task))}
+        if spec.task:
+            candidates = last_resort = [task for task in fitting if task.name == spec.task]
+            problem = f"backend.task={spec.task} does not fit a {config.model_type} model."
+        else:
+            candidates = [task for task in fitting if not task.usual_for or config.model_type in task.usual_for]
+            last_resort = [] if saved else _by_model_type(config, candidates)
+            problem = f"The task of {(saved or [config.model_type])[0]} cannot be inferred."
+        by_class = [task for task in candidates if set(saved) & set(fitting[task])]
+        by_ending = [task for task in candidates if any(name.endswith(task.endings) for name in saved)]
+        if ranked := by_class + by_ending + last_resort:
+            return ranked[0]
+        if not fitting:
+            raise Unsupported(f"{problem} None of the known tasks fits it, so it cannot be measured.")
+        listed = ", ".join(sorted({task.name for task in fitting}))
+        raise Unsupported(f"{problem} Set backend.task to one that fits: {listed}.")
+
+    def _class_names(self, task: Task) -> tuple[str, ...]:
+        """The classes that can do the task for this model, by name, so that none of them is imported."""
+        if self.config.model_type in task.not_for:
+            return ()
+        if remote := self.remote_class(task.auto_class):
+            return (remote.rpartition(".")[2],)
+        return internals.model_class_names(task.auto_class, self.config)
+
+    @cached_property
+    def task_class(self) -> Any:
+        return self.model_class(self.task.auto_class)
+
+    @property
+    def task_config(self) -> Any:
+        return self.config_for(self.task_class)
 
     def _dtype(self, loader: dict[str, Any]) -> torch.dtype:
         asked = loader.get("dtype", "auto")

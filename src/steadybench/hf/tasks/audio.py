@@ -10,11 +10,6 @@ _SECONDS = 10.0
 _FEATURE_SIZES = ("feature_projection_input_dim", "num_mel_bins", "input_feat_per_channel", "feature_size")
 
 
-def _audio_part(config: Any) -> Any:
-    parts = (getattr(config, name, None) for name in ("encoder", "encoder_config", "audio_config"))
-    return next((part for part in parts if hasattr(part, "to_dict")), config)
-
-
 def _sampling_rate(maker: InputMaker) -> int:
     rate = maker.processors.setting("sampling_rate") or 16000
     if not isinstance(rate, int) or rate < 1:
@@ -68,7 +63,7 @@ def _frames(maker: InputMaker, part: Any, fixed: int | None) -> int:
 
 
 def clips(maker: InputMaker) -> Inputs:
-    part = _audio_part(maker.config)
+    part = maker.part("encoder", "encoder_config", "audio_config")
     size = next(filter(None, (getattr(part, name, None) for name in _FEATURE_SIZES)), None)
     if hasattr(part, "conv_kernel") or not (size or maker.takes("input_features")):
         return _waveform(maker, part)

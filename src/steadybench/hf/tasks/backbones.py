@@ -6,7 +6,7 @@ from steadybench.hf.tasks.inputs import InputMaker, Inputs
 
 
 def whatever_it_takes(maker: InputMaker) -> Inputs:
-    config, main = maker.config, maker.model_class.main_input_name
+    config, main = maker.config, maker.source.task_class.main_input_name
     reads_text = maker.takes("input_ids")
     if maker.takes("pixel_values") and not reads_text:
         inputs = images.pixels(maker)

@@ -8,10 +8,8 @@ import numpy as np
 
 from steadybench.config.scenario import InputShapes
 from steadybench.config.schema import locate
-from steadybench.config.tasks import Task
 from steadybench.core.errors import Unsupported
 from steadybench.hf.models.source import Source
-from steadybench.hf.tasks.padding import row_lengths
 from steadybench.hf.tasks.processors import Processors
 from steadybench.measure.session import Session
 
@@ -22,19 +20,35 @@ KEY = InputShapes.prefix
 _MEDIA_SIZES = ("height", "width", "num_images", "audio_seconds", "nb_max_frames")
 
 
+def row_lengths(rows: int, length: int, share: float, shortest: int = 1) -> Array:
+    """The unpadded length of each row, the longest first. No seed changes them.
+
+    As in a batch padded to its longest row, one row is full and the others differ. Where the share leaves too
+    little for a full row, the share wins.
+    """
+    total = max(round((1 - share) * rows * length), rows * shortest)
+    full = [length] if rows > 1 and total - length >= (rows - 1) * shortest else []
+    rows, total = rows - len(full), total - sum(full)
+    mean = total / rows
+    spread = min(mean - shortest, length - mean)
+    ramp = mean + spread * (1 - (2 * np.arange(rows) + 1) / rows)
+    # Rounding the running sum keeps the total exact.
+    others = np.diff(np.floor(np.cumsum(ramp) + 0.5), prepend=0)
+    return np.array([*full, *sorted(others, reverse=True)], dtype=np.int64)
+
+
 class InputMaker:
     """What every task's input function works with.
 
     `new_tokens` is 0 for a forward call. `shapes` collects the sizes that were really used.
     """
 
-    config: Any  # of the class that will run
-    model_class: Any
-
     def __init__(self, session: Session, source: Source, asked: InputShapes, new_tokens: int) -> None:
         self.session = session
         self.source = source
+        self.config = source.task_config
         self.new_tokens = new_tokens
+        self.method = "generate" if new_tokens else "forward"
         self.rows = asked.batch_size
         self.random = np.random.default_rng(session.experiment.backend.seed)
         self.processors = Processors(session, source)
@@ -42,18 +56,12 @@ class InputMaker:
         self._asked = asked
         self._read = {"batch_size"}
 
-    @property
-    def processor_name(self) -> str | None:
-        return self.processors.used_name
-
-    def make(self, task: Task) -> Inputs:
-        self.model_class = self.source.model_class(task.auto_class)
-        self.config = self.source.config_for(self.model_class)
+    def make(self) -> Inputs:
+        task = self.source.task
         inputs: Inputs = (getattr(self.source, "own_inputs", None) or locate(f"{__package__}.{task.inputs}"))(self)
-        call = "generate" if self.new_tokens else "forward"
         for key in self._asked.changed():
             if key not in self._read:
-                self.session.note(KEY + key, f"this model's {call} call for {task.name} has no such size")
+                self.session.note(KEY + key, f"this model's {self.method} call for {task.name} has no such size")
         self.processors.note_unused()
         return inputs
 
@@ -70,7 +78,12 @@ class InputMaker:
         return size
 
     def takes(self, argument: str) -> bool:
-        return argument in inspect.signature(self.model_class.forward).parameters
+        return argument in inspect.signature(self.source.task_class.forward).parameters
+
+    def part(self, *names: str) -> Any:
+        """The first of these sub-configs that the model has, else its whole config."""
+        parts = (getattr(self.config, name, None) for name in names)
+        return next((part for part in parts if hasattr(part, "to_dict")), self.config)
 
     def noise(self, *shape: int) -> Array:
         """Zero mean and unit variance, as after a processor's normalisation."""

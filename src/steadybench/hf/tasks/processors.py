@@ -28,14 +28,11 @@ class Processors:
         self._kwargs = session.experiment.backend.processor_kwargs
         self._used_keys: set[str] = set()
         self.used_name: str | None = None
-
-    @cached_property
-    def _loader(self) -> dict[str, Any]:
-        inherited = self._source.source_kwargs
+        inherited = source.source_kwargs
         if self._named:  # what describes the model's own repository does not carry over to another
             inherited = {key: inherited[key] for key in ("token", "cache_dir", "local_files_only") if key in inherited}
         given = {key: value for key, value in self._kwargs.items() if key in _LOADER_KEYS}
-        return {"trust_remote_code": False, **inherited, **given}
+        self._loader: dict[str, Any] = {"trust_remote_code": False, **inherited, **given}
 
     @cached_property
     def _files(self) -> Repository:

@@ -24,8 +24,8 @@ from steadybench.engines.pytorch.sizes.unknown import Unknown, because
 from steadybench.hf.models import internals
 from steadybench.hf.subject import TransformersSubject
 from steadybench.hf.tasks import text
-from steadybench.hf.tasks.context import text_part
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
+from steadybench.hf.tasks.text import text_part
 from steadybench.measure.engine import Workload
 from steadybench.measure.session import Session
 
@@ -72,8 +72,7 @@ class Shape:
     def __init__(self, session: Session) -> None:
         self._subject = TransformersSubject(session)
         self.source, self.task = self._subject.source, self._subject.task
-        self._class = self.source.model_class(self.task.auto_class)
-        self.config = self.source.config_for(self._class)
+        self.config = self.source.task_config
         self._memo = Memo()
         self.outline: Any = None  # the owner drops it when another model's turn comes
 
@@ -153,14 +152,13 @@ class Shape:
             return self._memo.get(["cache", dtype, key], lambda: kv.traced(self._model(session), dtype, inputs))
 
         if side := _TEXT_SIDES.get(self.task.inputs):  # lengths alone, so that no tokenizer is read
-            maker.config = self.config
             length = text.fit(maker, "sequence_length", side, text.SHORT, new_tokens if side == "decoder" else 0)
             if side == "decoder":
                 return traced(None, _ONE_TOKEN), length, 0
             return traced(None, _ONE_TOKEN), 1 if new_tokens else shapes.decoder_sequence_length or length, length
 
         def from_inputs() -> tuple[list[kv.Layer], int, int]:
-            inputs = maker.make(self.task)
+            inputs = maker.make()
             if getattr(self.config, "image_token_id", None) is not None and "input_ids" in inputs:
                 with suppress(Unknown):  # the images' tokens are among those, but some models insist on an image
                     return traced(None, _ONE_TOKEN), inputs["input_ids"].shape[1], 0
