@@ -6,13 +6,15 @@ New ones subclass `steadybench.Engine`.
 import sys
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from steadybench.engines.pytorch.base import TorchEngine
 from steadybench.engines.pytorch.generation import Generation
-from steadybench.measure.engine import Tokens, Workload
+from steadybench.measure.engine import Operator, Tokens, Workload
+from steadybench.measure.meters import Absent, Meter
 from steadybench.measure.session import Session
 
 __all__ = ["Backend", "Workload"]
@@ -46,3 +48,14 @@ class Backend(TorchEngine, metaclass=_FiveArguments):
 
     def count(self, output: Any) -> Tokens:
         return self._generation.count(output)
+
+    def call_meters(self) -> list[Meter]:
+        if hasattr(self, "measure_memory"):
+            return [Absent("memory.working", "the backend's `measure_memory` is not called; it needs `call_meters`")]
+        return super().call_meters()
+
+    def own_profile(self, trace: Path) -> list[Operator] | None:
+        return None
+
+    def profile(self, call: Callable[[], Any], trace: Path) -> list[Operator]:
+        return self.own_profile(trace) or super().profile(call, trace)

@@ -186,3 +186,51 @@ def test_inline_points_see_an_edit_and_a_worker_that_moves_finds_the_file(bench,
     assert (
         "returned a NoneType" in bench(*PYTHON, "model.factory=mine.py:f", "launcher=inline").result["error"]["message"]
     )
+
+
+def test_the_path_that_a_side_names_comes_before_the_current_folder(bench, tmp_path, monkeypatch):
+    for folder, made in ((tmp_path, "dict"), (tmp_path / "base", "None")):
+        (folder / "kit").mkdir(parents=True)
+        (folder / "kit/__init__.py").write_text(f"def f(): return {made}")
+    monkeypatch.chdir(tmp_path)
+    assert bench(*PYTHON, "model.factory=kit:f").ok
+    assert "returned a NoneType" in bench(*PYTHON, "model.factory=kit:f", "launcher.env.PYTHONPATH=base").err
+
+
+def test_an_empty_call_does_not_fill_the_memory_with_its_samples(bench, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(): return dict")
+    result = bench("model=custom", "backend=python", f"model.factory={tmp_path}/mine.py:f", "scenario.duration=0.2").ok
+    assert 10 <= result["metrics"]["forward.latency"]["count"] <= 1001
+
+
+UNUSUAL = """
+import dataclasses, torch
+from torch import nn
+
+@dataclasses.dataclass(slots=True)
+class Out:
+    values: torch.Tensor
+
+class Turning(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.turn = nn.Parameter(torch.full((4,), 1j))
+
+    def forward(self, rows):
+        return Out((super().forward(rows) * self.turn).imag)
+
+rows = torch.ones(2, 4)
+def scripted(): return torch.jit.script(nn.Sequential(nn.Linear(4, 4))), rows
+def exported(): return torch.export.export(nn.Linear(4, 4), (rows,)).module(), rows
+def lazy(): return nn.LazyLinear(4), rows
+def complex(): return Turning(), rows
+"""
+
+
+@pytest.mark.parametrize("kind", ["scripted", "exported", "lazy", "complex"])
+def test_unusual_modules_run_unharmed(bench, tmp_path, kind):
+    (tmp_path / "unusual.py").write_text(UNUSUAL)
+    own = ("model=custom", f"model.factory={tmp_path}/unusual.py:{kind}", "backend.torch_dtype=float32")
+    result = bench(*own, *QUICK, "scenario.drift=true").ok
+    assert (result["effective"]["output_dtype"], result["effective"]["quantized_modules"]) == ("float32", 0)
+    assert value(result, "quality.output_error") == 0

@@ -12,7 +12,7 @@ from steadybench.engines.pytorch.meters import GpuGrowth
 def test_working_memory_is_unavailable_beside_a_cuda_graphs_pool(start, llama, monkeypatch, pool):
     segments = [{"segment_pool_id": (0, 0)}, {"segment_pool_id": pool}]
     allocator = {"memory_allocated": 100, "max_memory_allocated": 130, "reset_peak_memory_stats": None}
-    for name, answer in (allocator | {"memory_snapshot": segments}).items():
+    for name, answer in (allocator | {"memory_snapshot": segments, "get_allocator_backend": "native"}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *gpu, answer=answer: answer)
     scenario = start(llama, FORWARD, "scenario.memory=true")
     monkeypatch.setattr(scenario.engine, "call_meters", lambda: [GpuGrowth([torch.device("cuda", 0)])])

@@ -49,7 +49,7 @@ class CustomConfig(ModelConfig):
         self.place, _, self.function = (self.factory or "").rpartition(":")
         # Settled now, because a worker may move to its point's folder.
         self.file = Path(self.place).absolute() if self.place.endswith(".py") else None
-        self.folder = self.file.parent if self.file else Path.cwd()  # where its imports are looked for first
+        self.folder = self.file.parent if self.file else Path.cwd()
 
     def resolve_with(self, experiment: "Experiment") -> Notices:
         backend, scenario = experiment.backend, experiment.scenario
@@ -57,6 +57,9 @@ class CustomConfig(ModelConfig):
             raise Unsupported("model=custom needs its code. Set model.factory=FILE.py:NAME or MODULE:NAME.")
         if self.file and not os.path.isfile(self.file):
             raise Unsupported(f"model.factory: the file {self.place} was not found from {os.getcwd()}. Check the path.")
+        # What launcher.env names comes first, so that each side of a gate can import its own checkout.
+        named = (experiment.launcher.env.get("PYTHONPATH") or "").split(os.pathsep)
+        self.path = [*map(os.path.abspath, filter(None, named)), str(self.folder)]
         applying = backend.own_code_keys()
         for key in backend.changed():
             if key not in (*applying, "name"):

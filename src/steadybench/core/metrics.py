@@ -21,6 +21,11 @@ class Definition:
     column: str | None = None  # its header, if a table of many points has it unasked
     percent: bool = False  # a score that reads as a percentage, and its changes as points
 
+    @property
+    def is_of_calls(self) -> bool:
+        """Whether each timed call gives it samples."""
+        return self.method is not None or self.name.startswith("efficiency.")
+
 
 _rate = partial(Definition, higher_is_better=True)
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from steadybench.measure.scenario import TimedScenario
@@ -19,8 +19,10 @@ def arrays_in(output: Any) -> Iterator[Any]:
     elif isinstance(output, list | tuple):
         for part in output:
             yield from arrays_in(part)
-    elif isinstance(output, Mapping) or is_dataclass(output):
-        yield from arrays_in(list((output if isinstance(output, Mapping) else vars(output)).values()))
+    elif isinstance(output, Mapping):
+        yield from arrays_in(list(output.values()))
+    elif is_dataclass(output):
+        yield from arrays_in([getattr(output, item.name) for item in fields(output)])
 
 
 def _digest(content: bytes) -> str:

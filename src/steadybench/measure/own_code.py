@@ -47,6 +47,16 @@ def their_traceback(error: BaseException) -> str | None:
     return "".join(told.format())
 
 
+def _imports(source: bytes) -> Iterator[tuple[str, int]]:
+    """Each dotted name that it may import, and how many levels up that starts."""
+    with suppress(SyntaxError, ValueError):  # running it will tell
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from ((alias.name, 0) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((f"{node.module or ''}.{alias.name}", node.level) for alias in node.names)
+
+
 def _files_of(root: Path, dotted: str) -> Iterator[Path]:
     """The files under `root` that importing this name would run."""
     for part in filter(None, dotted.split(".")):
@@ -60,8 +70,9 @@ class OwnCode(Subject):
         spec = session.experiment.model
         assert isinstance(spec, CustomConfig)
         self.spec = spec
-        sys.path.insert(0, str(spec.folder))  # as `python FILE.py` and `python -m MODULE` do
-        session.cleanup.callback(sys.path.remove, str(spec.folder))
+        for folder in reversed(spec.path):
+            sys.path.insert(0, folder)
+            session.cleanup.callback(sys.path.remove, folder)
         if not session.owns_process:
             session.cleanup.callback(self._forget, set(sys.modules))
 
@@ -74,26 +85,28 @@ class OwnCode(Subject):
     @cached_property
     def _sources(self) -> dict[Path, bytes]:
         """The factory's file first, then all of the user's own that it imports, even inside functions."""
-        spec, package = self.spec, self.spec.place.partition(".")[0]
-        roots = {"": [Path(place).absolute() for place in sys.path if not _is_library(place)]}
-        waiting = [spec.file] if spec.file else []
-        if not spec.file and (found := find_spec(package)):  # it may be installed, and is under test all the same
-            roots[package] = [Path(place).parent for place in found.submodule_search_locations or [found.origin or ""]]
-            waiting = [file for root in roots[package] for file in _files_of(root, spec.place)]
+        spec = self.spec
+        waiting = [spec.file] if spec.file else list(self._files_of_import(spec.place))
         sources: dict[Path, bytes] = {}
         while waiting:
             if (file := waiting.pop()) in sources:
                 continue
             sources[file] = file.read_bytes()
-            with suppress(SyntaxError, ValueError):  # running it will tell
-                for node in ast.walk(ast.parse(sources[file])):
-                    if isinstance(node, ast.Import | ast.ImportFrom):
-                        parent, level = (node.module, node.level) if isinstance(node, ast.ImportFrom) else (None, 0)
-                        for name in (f"{parent}.{alias.name}" if parent else alias.name for alias in node.names):
-                            near = file.parents[level - 1 : level] if level else ()
-                            for root in near or roots.get(name.partition(".")[0], roots[""]):
-                                waiting += [path for path in _files_of(root, name) if not str(path).startswith(_OURS)]
+            for name, level in _imports(sources[file]):
+                waiting += _files_of(file.parents[level - 1], name) if level else self._files_of_import(name)
         return sources
+
+    def _files_of_import(self, name: str) -> Iterator[Path]:
+        """The factory's own package counts even where it is installed."""
+        package = name.partition(".")[0]
+        try:
+            found = None if package == "steadybench" else find_spec(package)
+        except ValueError:  # a loaded module with no file, such as __main__
+            return
+        places = (found.submodule_search_locations or [found.origin or ""]) if found else []
+        for place in filter(os.path.isabs, places):
+            if package == self.spec.place.partition(".")[0] or not _is_library(place):
+                yield from _files_of(Path(place).parent, name)
 
     def identity(self) -> dict[str, Any]:
         """A file that an argument names, such as the weights, counts too."""

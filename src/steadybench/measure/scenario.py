@@ -72,7 +72,7 @@ class Scenario(ABC):
             engine.clock().synchronize()  # only the loaded model knows all its devices
 
         session.ranks.start_together()
-        self._load_seconds, _ = engine.clock().time(load)
+        self._load_seconds, _ = Clock().time(load)
         session.cleanup.enter_context(engine.calling())
 
     def _weigh(self) -> None:

@@ -68,7 +68,7 @@ def _turns(name: str, pair: Pair, side: str) -> list[list[list[float]]]:
 def turn_values(name: str, pair: Pair, side: str) -> list[float]:
     """For each turn, its fastest call. A metric that a process has only once gives one value."""
     metric = definition(name)
-    if metric.method is None:
+    if not metric.is_of_calls:
         return [median(metric.samples(pair["sides"][side]["ranks"]))]
     best = max if metric.higher_is_better else min
     return [best(map(median, calls)) for calls in _turns(name, pair, side)]
@@ -101,7 +101,7 @@ class _Series:
             self.values[side].append(median(fastest[side]))
         of = Scale(self.name, self.threshold, 0).of
         self.harms.append(median(of(new) - of(old) for old, new in zip(*fastest.values(), strict=True)))
-        if definition(self.name).method:
+        if definition(self.name).is_of_calls:
             (old, old_turns), (new, new_turns) = (totals(self.name, pair, side) for side in SIDES)
             gaps = [after / new - before / old for before, after in zip(old_turns, new_turns, strict=True)]
             self._totals.append((old, of(new) - of(old), stdev(gaps) / math.sqrt(len(gaps))))

@@ -30,8 +30,11 @@ class Autocast(Step):
     def probing(self) -> Iterator[None]:
         base = self.engine.base
         with ExitStack() as hooks:
+            if isinstance(base, torch.jit.ScriptModule):  # it takes no hook
+                self.wrap(self._see)(base, ())
             for module in (base, *base.children()):
-                hooks.enter_context(module.register_forward_pre_hook(self._see))
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._see))
             yield
 
     def _see(self, module: Any, args: Any) -> None:

@@ -18,6 +18,7 @@ class TorchEngine(Engine):
     @classmethod
     def claim(cls, session: Session) -> None:
         session.device = str(choose_device(session))
+        clock_for([torch.device(session.device)]).synchronize()  # starting CUDA is no part of the load
         set_threads(session)
         if session.distributed:
             session.ranks = ProcessGroup(session)
@@ -40,8 +41,8 @@ class TorchEngine(Engine):
         if reason := _NO_PEAK.get(self.device.type):
             return [Absent("memory.device_peak", reason)]
         return [
-            GpuPeak("memory.device_peak", torch.cuda.max_memory_allocated, self.gpus),
-            GpuPeak("memory.device_reserved", torch.cuda.max_memory_reserved, self.gpus),
+            GpuPeak("memory.device_peak", torch.cuda.max_memory_allocated, self.device, self.gpus),
+            GpuPeak("memory.device_reserved", torch.cuda.max_memory_reserved, self.device, self.gpus),
         ]
 
     def call_meters(self) -> list[Meter]:

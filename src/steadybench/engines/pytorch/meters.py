@@ -12,11 +12,11 @@ from steadybench.measure.meters import Meter, Unavailable
 class GpuPeak(Meter):
     metric: str
     read: Callable[[torch.device], int]
-    gpus: Callable[[], list[torch.device]]  # a device map decides them only as the model loads
+    first: torch.device
+    gpus: Callable[[], list[torch.device]]  # a device map decides the others only as the model loads
 
     def start(self) -> None:
-        for gpu in self.gpus():
-            torch.cuda.reset_peak_memory_stats(gpu)
+        torch.cuda.reset_peak_memory_stats(self.first)
 
     def stop(self) -> int:
         return sum(map(self.read, self.gpus()))
@@ -28,7 +28,8 @@ class GpuGrowth(Meter):
     metric = "memory.working"
 
     def start(self) -> None:
-        if any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()):
+        segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else ()
+        if any(any(segment["segment_pool_id"]) for segment in segments):
             raise Unavailable(
                 "CUDA graphs work in pools of their own, where the allocator sees no call; "
                 "memory.device_reserved includes those"

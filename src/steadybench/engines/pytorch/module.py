@@ -31,7 +31,7 @@ def _held(contexts: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
 class ModuleEngine(TorchEngine):
     config: PyTorchConfig
     steps: tuple[type[Step], ...]
-    base: Any = None  # the module itself
+    base: Any  # the module itself
     model: Any  # what is called: `base`, or a step's wrapper around it
 
     @abstractmethod
@@ -65,7 +65,7 @@ class ModuleEngine(TorchEngine):
             self.model = step.apply(self.model)
 
     def devices(self) -> list[torch.device]:
-        return (self.base is not None and census.devices(self.base)) or [self.device]
+        return census.devices(self.base) or [self.device]
 
     def forward(self) -> Callable[[], Any]:
         return self.bind()

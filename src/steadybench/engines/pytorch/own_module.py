@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,9 @@ def _glimpse(module: torch.nn.Module, inputs: Any) -> str:
 
 def _placed(module: torch.nn.Module, inputs: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     """Move the module, and give the inputs as it needs them. With no `dtype`, the module keeps its own."""
-    module.to(device, dtype)
+    module.to(device)
+    if dtype:  # `to(dtype)` would make complex tensors real
+        {torch.float32: module.float, torch.float16: module.half, torch.bfloat16: module.bfloat16}[dtype]()
     own = census.float_dtypes(module)
     dtype = dtype or (getattr(torch, own[0]) if own else None)
     return tree_map_only(torch.Tensor, lambda it: it.to(device, dtype if it.is_floating_point() else None), inputs)
@@ -86,7 +89,9 @@ class OwnModuleEngine(ModuleEngine):
         self.session.reseed()
         plain, inputs = self._build()
         is_same, names = _glimpse(plain, inputs) == self._built, ["output_error"]
-        inputs = _placed(plain.eval(), inputs, torch.device("cpu"), torch.float32)
+        with suppress(NotImplementedError):  # an exported module has no modes
+            plain.eval()
+        inputs = _placed(plain, inputs, torch.device("cpu"), torch.float32)
         content = digest(tensor.numpy(force=True).tobytes() for tensor in _tensors(inputs))
         about = {"kind": "drift", "data": "the factory's inputs", "digest": content}
         if not is_same:

@@ -22,7 +22,7 @@ def _local(tensor: Any) -> Any:
 
 def is_quantized(weight: Any) -> bool:
     """Whether a weight is packed into integers, narrower than 16 bits, or a library's wrapper around such parts."""
-    if not isinstance(weight, torch.Tensor):
+    if not isinstance(weight, torch.Tensor) or nn.parameter.is_lazy(weight) or weight.is_complex():
         return False
     weight = _local(weight)
     return hasattr(weight, "__tensor_flatten__") or not weight.is_floating_point() or weight.element_size() < 2
@@ -83,7 +83,7 @@ def float_dtypes(model: nn.Module) -> list[str]:
     """The dtypes of the unquantized weights, the one with the most numbers first."""
     counts: Counter[str] = Counter()
     for parameter in model.parameters():
-        if not is_quantized(parameter):
+        if parameter.is_floating_point() and not (is_quantized(parameter) or nn.parameter.is_lazy(parameter)):
             counts[dtype_name(parameter.dtype)] += parameter.numel()
     return [name for name, _ in counts.most_common()]
 
