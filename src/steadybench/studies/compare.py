@@ -113,7 +113,7 @@ def _figures(result: Result, name: str) -> list[_Figure]:
     """The typical one, and then the total, for a time of calls whose samples are stored."""
     metric, value = definition(name), result.value(name) or 0
     typical = _Figure(value, result.metrics[name].get("trial_values") or [value])
-    trials = [samples for trial in result.trials if metric.method and (samples := metric.samples(trial["ranks"]))]
+    trials = [samples for trial in result.trials if metric.is_of_calls and (samples := metric.samples(trial["ranks"]))]
     if len(trials) < len(typical.trials):
         return [typical]
     return [typical, _Figure(overall(name, list(chain(*trials))), [overall(name, samples) for samples in trials])]
