@@ -19,7 +19,6 @@ from steadybench.cli.main import main  # noqa: E402
 from steadybench.compose.composer import Composer  # noqa: E402
 from steadybench.core.errors import Unsupported  # noqa: E402
 from steadybench.launchers.base import Launchers  # noqa: E402
-from steadybench.launchers.process import ProcessLauncher  # noqa: E402
 from steadybench.measure.session import Session  # noqa: E402
 from steadybench.scenarios.inference import Inference  # noqa: E402
 
@@ -51,7 +50,7 @@ def known(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_launcher():
-    launcher = ProcessLauncher(many=True)
+    launcher = Launchers(many=True)
     yield launcher
     launcher.close()
 
@@ -68,9 +67,7 @@ def bench(tmp_path, capsys, monkeypatch, shared_launcher):
     own_start = Launchers.start
 
     def start(self, experiment, log, report=lambda event: None):
-        if experiment.launcher.name == "process":
-            return shared_launcher.start(experiment, log, report)
-        return own_start(self, experiment, log, report)
+        return own_start(shared_launcher if experiment.launcher.name == "process" else self, experiment, log, report)
 
     monkeypatch.setattr(Launchers, "start", start)
 

@@ -1,10 +1,11 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.commands import QUICK
 
 from steadybench.compose.composer import Composer
-from steadybench.launchers import torchrun
+from steadybench.launchers import base
 from steadybench.launchers.base import Launchers
 
 
@@ -13,12 +14,8 @@ def one_server(monkeypatch, shared_launcher):
     """Ranks come from the shared fork server too, and can import support/rank_jobs.py."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-
-    class Borrowed:
-        def __init__(self, many):
-            self.start, self.close = shared_launcher.start, lambda: None
-
-    monkeypatch.setattr(torchrun, "ProcessLauncher", Borrowed)
+    borrowed = SimpleNamespace(fork=shared_launcher.servers.fork, close=lambda: None)
+    monkeypatch.setattr(base, "ForkServers", lambda: borrowed)
 
 
 @pytest.fixture

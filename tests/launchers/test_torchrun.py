@@ -122,8 +122,8 @@ def test_nodes_that_run_different_points_are_told_so(start, known):
 
 def test_two_live_workers_cannot_span_nodes(experiment, known, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
-    point, log = experiment(*known, *two_nodes()), tmp_path / "log"
-    with Launchers(many=True) as launchers, launchers.start(point, log), pytest.raises(PointFailure, match="compare"):
+    point, log, launchers = experiment(*known, *two_nodes()), tmp_path / "log", Launchers(many=True)
+    with launchers.start(point, log), pytest.raises(PointFailure, match="compare"):
         launchers.start(point, log)
 
 

@@ -15,7 +15,7 @@ from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import written
 from steadybench.launchers import forkserver
-from steadybench.launchers.process import ProcessLauncher
+from steadybench.launchers.base import Launchers
 
 COMPOSER = Composer()
 SHORT = (*QUICK, "scenario.new_tokens=2")
@@ -132,11 +132,11 @@ def test_a_library_that_one_point_imports_is_not_in_the_next(shared_launcher, tm
 
 
 def test_a_server_that_is_not_safe_gives_way_to_spawn(tmp_path, monkeypatch):
-    def unsafe(self):
+    def unsafe(self, imports):
         raise forkserver.ServerGone
 
     monkeypatch.setattr(forkserver.ForkServer, "wait_until_ready", unsafe)
-    launcher = ProcessLauncher(many=True)
+    launcher = Launchers(many=True)
     with launcher.start(COMPOSER.experiment(["backend.model=m"]), tmp_path / "log", lambda event: None) as worker:
         assert worker.start_method == "spawn"
         assert worker.ask("builtins.bool") == [True]

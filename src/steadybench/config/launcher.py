@@ -59,7 +59,7 @@ def _numa_policy(arguments: dict[str, Any]) -> dict[str, Any]:
 class LauncherConfig(Group):
     prefix: ClassVar[str] = "launcher."
     default_choice: ClassVar[str] = "process"
-    implementation: ClassVar[str]  # the dotted path of its launcher class
+    implementation: ClassVar[str]  # the dotted path of its kind of worker
     # No keys, but what follows from a launcher's own.
     waits_for_device = True  # whether a trial waits until no other point in its output folder is using its device
     world_size = 1  # the ranks of a trial, if every node has as many as this one
@@ -74,7 +74,7 @@ class LauncherConfig(Group):
 class ProcessConfig(LauncherConfig):
     """Runs each trial in a fresh process."""
 
-    implementation: ClassVar[str] = "steadybench.launchers.process.ProcessLauncher"
+    implementation: ClassVar[str] = "steadybench.launchers.process.ProcessWorker"
 
     _target_: str = "steadybench.config.launcher.ProcessConfig"
     name: str = "process"
@@ -138,7 +138,7 @@ class ProcessConfig(LauncherConfig):
 class InlineConfig(LauncherConfig):
     """Runs in the calling process, for a debugger."""
 
-    implementation: ClassVar[str] = "steadybench.launchers.inline.InlineLauncher"
+    implementation: ClassVar[str] = "steadybench.launchers.inline.InlineWorker"
 
     _target_: str = "steadybench.config.launcher.InlineConfig"
     name: str = "inline"

@@ -39,7 +39,7 @@ def _rendezvous_settings(settings: dict[str, Any]) -> dict[str, Any]:
 class TorchrunConfig(ProcessConfig):
     """Runs each trial as several fresh processes that work in step: over gloo on a CPU, over NCCL on GPUs."""
 
-    implementation: ClassVar[str] = "steadybench.launchers.torchrun.TorchrunLauncher"
+    implementation: ClassVar[str] = "steadybench.launchers.torchrun.TorchrunWorker"
 
     _target_: str = "steadybench.config.torchrun.TorchrunConfig"
     name: str = "torchrun"

@@ -65,11 +65,3 @@ def missing_package(needed_by: str, package: str, extra: str | None = None) -> U
         command += f' (or, in a checkout of steadybench: pip install ".[{extra}]")'
     verb = "are" if several else "is"
     return Unsupported(f"{needed_by} needs {package.replace(' ', ', ')}, which {verb} not installed. {command}")
-
-
-def timed_out(seconds: float | None, phase: str) -> PointFailure:
-    return PointFailure(
-        f"The worker passed launcher.timeout={seconds:g} seconds and was stopped (last step: {phase}). "
-        "Raise the timeout, or ask for less work.",
-        "timeout",
-    )

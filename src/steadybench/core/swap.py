@@ -5,14 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 
+def _put(place: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if value is None:
+            place.pop(name, None)
+        else:
+            place[name] = value
+
+
 @contextmanager
 def items(place: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    """`place` is `os.environ`, or the `vars` of a module."""
-    before = {name: place[name] for name in values if name in place}
-    place.update(values)
+    """`place` is `os.environ`, or the `vars` of a module. None removes one."""
+    before = {name: place.get(name) for name in values}
+    _put(place, values)
     try:
         yield
     finally:
-        for name in values.keys() - before.keys():
-            place.pop(name, None)
-        place.update(before)
+        _put(place, before)

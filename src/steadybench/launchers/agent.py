@@ -159,8 +159,7 @@ class Node:
                 f"The node at {self._config.rdzv_endpoint} left before the trial had ended. See its own output.",
                 "crashed",
             )
-        with suppress(EOFError):
-            self._session.abandon(failure)
+        self._session.abandon(failure)
 
     def _leave(self, store: Any = None) -> None:
         """The store ends with its host, so the host leaves last."""

@@ -7,13 +7,17 @@ from typing import Any, Self
 
 from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
+from steadybench.launchers.forkserver import ForkServers
 from steadybench.measure.session import Progress
 
 Report = Callable[[Progress], None]
 
 
 class Worker(ABC):
-    """The live process, or processes, of one trial. Leaving its `with` block ends them."""
+    """The live process, or processes, of one trial. Leaving its `with` block ends them.
+
+    A launcher's `implementation` names a subclass, which takes the `Launchers` and the arguments of their `start`.
+    """
 
     start_method: str
 
@@ -42,39 +46,18 @@ class Worker(ABC):
         self.close(gently=kind is None)
 
 
-class Launcher(ABC):
-    """Lives for a whole command, so it can keep what many workers share."""
+class Launchers:
+    """Starts each experiment with the launcher that it names. It lives for a whole command, whose workers share it."""
 
     def __init__(self, many: bool) -> None:
         self.many = many  # whether the command needs more than one worker
-
-    @abstractmethod
-    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
-        """Raises PointFailure."""
-
-    def close(self) -> None:  # noqa: B027
-        pass
-
-
-class Launchers:
-    """Starts each experiment with the launcher that it names."""
-
-    def __init__(self, many: bool) -> None:
-        self._many = many
-        self._open: dict[str, Launcher] = {}
+        self.servers = ForkServers()
+        self.groups: set[Worker] = set()  # the live workers that are made of ranks
 
     def start(self, experiment: Experiment, log: Path, report: Report = lambda event: None) -> Worker:
-        path = experiment.launcher.implementation
-        if path not in self._open:
-            self._open[path] = locate(path)(self._many)
-        return self._open[path].start(experiment, log, report)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
+        """Raises PointFailure."""
+        worker: Worker = locate(experiment.launcher.implementation)(self, experiment, log, report)
+        return worker
 
     def close(self) -> None:
-        for launcher in self._open.values():
-            launcher.close()
+        self.servers.close()

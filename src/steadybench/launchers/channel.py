@@ -7,9 +7,10 @@ import json
 import math
 import select
 import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -37,21 +38,19 @@ def alarmed(alarm: Alarm | None) -> Iterator[None]:
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._buffer = bytearray()
+        self._sending = threading.Lock()
+        self._lines: list[bytearray] = []
+        self._partial = bytearray()
 
     def send(self, message: Any) -> None:
-        """Raises EOFError when the other end is gone."""
-        try:
+        """From any thread. If the other end is gone, `receive` tells so, after all that it said before it went."""
+        with self._sending, suppress(ConnectionError):
             self.socket.sendall(json.dumps(message).encode() + b"\n")
-        except ConnectionError:
-            raise EOFError from None
 
     def receive(self, deadline: float = math.inf) -> Any:
         """Sleep until a message comes. Raises EOFError, or TimeoutError once `time.monotonic()` passes `deadline`."""
-        searched = 0
-        while (end := self._buffer.find(b"\n", searched)) < 0:
-            searched = len(self._buffer)
-            if not _readable([self], deadline):
+        while not self._lines:
+            if not speaking([self], deadline):
                 raise TimeoutError
             try:
                 chunk = self.socket.recv(1 << 16)
@@ -59,10 +58,10 @@ class Channel:
                 chunk = b""
             if not chunk:
                 raise EOFError
-            self._buffer += chunk
-        line = self._buffer[:end]
-        del self._buffer[: end + 1]
-        return json.loads(line)
+            self._partial += chunk
+            if b"\n" in chunk:
+                *self._lines, self._partial = self._partial.split(b"\n")
+        return json.loads(self._lines.pop(0))
 
     def close(self) -> None:
         self.socket.close()
@@ -70,10 +69,8 @@ class Channel:
 
 def speaking(channels: Sequence[Channel], deadline: float) -> list[Channel]:
     """Sleep until some of them have a message or have ended. None of them, once the deadline has passed."""
-    return [channel for channel in channels if b"\n" in channel._buffer] or _readable(channels, deadline)
-
-
-def _readable(channels: Sequence[Channel], deadline: float) -> list[Channel]:
+    if waiting := [channel for channel in channels if channel._lines]:
+        return waiting
     poll, alarm = select.poll(), _alarm.get()
     for channel in channels:
         poll.register(channel.socket, select.POLLIN)

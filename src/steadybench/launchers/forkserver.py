@@ -9,22 +9,22 @@ import importlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NoReturn, Self
+from typing import NoReturn
 
+from steadybench.config.schema import locate
 from steadybench.launchers import keeper
 from steadybench.launchers.channel import Channel
 from steadybench.launchers.interpreter import Interpreter
-from steadybench.measure.session import importing
+from steadybench.measure.session import Progress, importing
 from steadybench.system import environment
 
 _START_SECONDS = 600
-_WORKER, _BRANCH = b"w", b"b"
+_MOST_SERVERS = 3  # each holds the imported libraries, a few hundred MiB
 
 
 class ServerGone(Exception):
@@ -32,20 +32,15 @@ class ServerGone(Exception):
 
 
 class ForkServer:
-    """The parent's end."""
+    """The parent's end of a new interpreter, or of another server's branch."""
 
-    def __init__(self, control: socket.socket, process: subprocess.Popen[bytes] | None = None) -> None:
-        self._control = Channel(control)
-        self._process = process
-        self._branches: dict[tuple[str, ...], ForkServer] = {}
-        self._unsafe: set[tuple[str, ...]] = set()
-
-    @classmethod
-    def start(cls, interpreter: Interpreter) -> Self:
+    def __init__(self, origin: "Interpreter | ForkServer") -> None:
         ours, theirs = socket.socketpair()
-        # What goes wrong in the imports is told by the spawned worker that takes the server's place.
+        self._control = Channel(ours)
+        self._branches: dict[tuple[str, ...], ForkServer] = {(): self}  # by what more they have imported
+        # What goes wrong in the imports is told by the worker that then makes them for itself.
         with theirs, open(os.devnull, "wb") as nowhere:
-            return cls(ours, interpreter.start(f"{__name__}.serve", [theirs.fileno()], nowhere.fileno()))
+            self._process = origin.start(f"{__name__}.serve", [theirs.fileno()], nowhere.fileno())
 
     def wait_until_ready(self, imports: Sequence[str]) -> None:
         try:
@@ -54,37 +49,77 @@ class ForkServer:
         except (EOFError, TimeoutError):
             raise ServerGone from None
 
-    def fork(self, descriptors: Sequence[int], kind: bytes = _WORKER) -> None:
-        """Start a keeper and its worker on a channel, a lifeline and a log."""
+    def start(self, entry: str, descriptors: Sequence[int], output: int) -> None:
+        """As `Interpreter.start`, in a fork."""
         try:
-            socket.send_fds(self._control.socket, [kind], descriptors)
+            socket.send_fds(self._control.socket, [entry.encode()], [output, *descriptors])
             self._control.receive(time.monotonic() + 60)
         except (OSError, EOFError):
             raise ServerGone from None
 
     def with_imports(self, imports: tuple[str, ...]) -> "ForkServer":
         """A branch that has these too. Where they make forking unsafe, each worker imports them for itself."""
-        if not imports or imports in self._unsafe:
-            return self
         if imports not in self._branches:
-            ours, theirs = socket.socketpair()
-            branch = self._branches[imports] = ForkServer(ours)
-            with theirs:
-                self.fork([theirs.fileno()], _BRANCH)
+            self._branches[imports] = ForkServer(self)
             try:
-                branch.wait_until_ready(imports)
+                self._branches[imports].wait_until_ready(imports)
             except ServerGone:
-                self._unsafe.add(imports)
-                return self
+                self._branches[imports].close()
+                self._branches[imports] = self
         return self._branches[imports]
 
     def close(self) -> None:
         for branch in self._branches.values():
-            branch.close()
-        self._control.close()
+            branch._control.close()
         if self._process:
             self._process.kill()
             self._process.wait()
+
+
+class ForkServers:
+    """Those of one command."""
+
+    def __init__(self) -> None:
+        self._live: dict[Interpreter, ForkServer] = {}  # the least recently used first
+        self._unsafe: set[Interpreter] = set()
+
+    def fork(
+        self,
+        interpreter: Interpreter,
+        imports: tuple[str, ...],
+        report: Callable[[Progress], None],
+        start: Callable[[ForkServer], None],
+    ) -> bool:
+        """Call `start` with a server that has these imports. False if none could serve."""
+        for _ in range(2):  # a server that has died is replaced
+            try:
+                start(self._server(interpreter, report).with_imports(imports))
+                return True
+            except ServerGone:
+                if server := self._live.pop(interpreter, None):
+                    server.close()
+        return False
+
+    def _server(self, interpreter: Interpreter, report: Callable[[Progress], None]) -> ForkServer:
+        if interpreter in self._unsafe:
+            raise ServerGone
+        if interpreter in self._live:
+            self._live[interpreter] = self._live.pop(interpreter)
+            return self._live[interpreter]
+        if len(self._live) >= _MOST_SERVERS:
+            self._live.pop(next(iter(self._live))).close()
+        server = self._live[interpreter] = ForkServer(interpreter)
+        report(Progress("importing libraries"))
+        try:
+            server.wait_until_ready(("steadybench.scenarios.inference", *interpreter.libraries))
+        except ServerGone:
+            self._unsafe.add(interpreter)
+            raise
+        return server
+
+    def close(self) -> None:
+        while self._live:
+            self._live.popitem()[1].close()
 
 
 def serve(control_fd: int) -> NoReturn:
@@ -101,14 +136,17 @@ def serve(control_fd: int) -> NoReturn:
 
 
 def _fork_once(control: Channel) -> bool:
-    kind, descriptors, _, _ = socket.recv_fds(control.socket, 1, 3)
+    entry, descriptors, _, _ = socket.recv_fds(control.socket, 256, 3)
     if descriptors and os.fork() == 0:
         try:
             control.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            if kind == _BRANCH:
-                serve(*descriptors)
-            _become_keeper(*descriptors)
+            os.setsid()
+            output, *handed = descriptors
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
+            locate(entry.decode())(*handed)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -144,11 +182,3 @@ def _cuda_survives_fork() -> bool:
         finally:
             os._exit(1)
     return os.waitpid(pid, 0)[1] == 0 and not torch.cuda.is_initialized()
-
-
-def _become_keeper(channel_fd: int, lifeline_fd: int, log_fd: int) -> NoReturn:
-    os.setsid()
-    os.dup2(log_fd, 1)
-    os.dup2(log_fd, 2)
-    os.close(log_fd)
-    keeper.keep(channel_fd, lifeline_fd)

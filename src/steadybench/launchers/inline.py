@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import chdir, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from steadybench.config.schema import locate
 from steadybench.core import swap
 from steadybench.core.errors import PointFailure
 from steadybench.launchers import worker
-from steadybench.launchers.base import Launcher, Report, Worker
+from steadybench.launchers.base import Launchers, Report, Worker
 from steadybench.launchers.interpreter import device_variables
 from steadybench.launchers.log import Log
 from steadybench.measure.session import Session
@@ -23,26 +23,19 @@ from steadybench.measure.session import Session
 class InlineWorker(Worker):
     start_method = "inline"
 
-    def __init__(self, experiment: Experiment, log: Path, report: Report) -> None:
+    def __init__(self, launchers: Launchers, experiment: Experiment, log: Path, report: Report) -> None:
         self._log = Log(log.absolute())
         self._folder = log.parent.absolute() if experiment.chdir else None
         self.session = Session(experiment, report, owns_process=False)
-        self._set_variables(experiment.launcher.env)
-        if experiment.backend.device_ids is not None:
-            torch = sys.modules.get("torch")
-            if torch and torch.cuda.is_initialized():
-                self.session.cleanup.close()
-                raise PointFailure(
-                    "backend.device_ids cannot take effect in a process that has started CUDA. Use launcher=process.",
-                    "unsupported",
-                )
-            self._set_variables(device_variables(experiment.backend, os.environ))
-
-    def _set_variables(self, variables: Mapping[str, str | None]) -> None:
-        """Until it closes. None removes one."""
-        self.session.cleanup.enter_context(swap.items(os.environ, {n: v or "" for n, v in variables.items()}))
-        for name in (name for name, value in variables.items() if value is None):
-            del os.environ[name]
+        torch, chooses_devices = sys.modules.get("torch"), experiment.backend.device_ids is not None
+        if chooses_devices and torch and torch.cuda.is_initialized():
+            raise PointFailure(
+                "backend.device_ids cannot take effect in a process that has started CUDA. Use launcher=process.",
+                "unsupported",
+            )
+        self.session.cleanup.enter_context(swap.items(os.environ, experiment.launcher.env))
+        if chooses_devices:
+            self.session.cleanup.enter_context(swap.items(os.environ, device_variables(experiment.backend, os.environ)))
 
     @contextmanager
     def _chatter_to_log(self) -> Iterator[None]:
@@ -71,8 +64,3 @@ class InlineWorker(Worker):
     def close(self, gently: bool) -> None:
         self.session.cleanup.close()
         self._log.drain()
-
-
-class InlineLauncher(Launcher):
-    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
-        return InlineWorker(experiment, log, report)

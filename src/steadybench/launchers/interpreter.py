@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -64,20 +64,6 @@ def _cores(config: ProcessConfig) -> tuple[int, ...]:
     return tuple(sorted(config.cpu_affinity))
 
 
-@contextmanager
-def _pinned(cores: tuple[int, ...]) -> Iterator[None]:
-    """Pins the calling thread for a moment. A child inherits that, so no library ever sees other cores."""
-    if not cores:
-        yield
-        return
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-
-
 def _numactl(config: ProcessConfig, env: dict[str, str]) -> tuple[str, ...]:
     """The words to put before the interpreter. They are tried first, so that a refusal is not taken for a crash."""
     if not config.numactl:
@@ -111,7 +97,8 @@ class Interpreter:
     command: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
     cwd: str
-    cores: tuple[int, ...] = ()  # none means those of this process
+    cores: tuple[int, ...]  # none means those of this process
+    libraries: tuple[str, ...]  # for a fork server to import
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
@@ -121,12 +108,15 @@ class Interpreter:
             raise PointFailure("launcher.start_method=forkserver works only on Linux. Remove the key.", "unsupported")
         env = worker_environment(experiment)
         command = (*_numactl(config, env), config.python or sys.executable)
-        return cls(command, tuple(sorted(env.items())), os.getcwd(), _cores(config))
+        return cls(command, tuple(sorted(env.items())), os.getcwd(), _cores(config), experiment.model.libraries)
 
     def start(self, entry: str, descriptors: Sequence[int], output: int) -> subprocess.Popen[bytes]:
         """Call the function at `entry` with the descriptors, in a session that the terminal's signals do not reach."""
         try:
-            with _pinned(self.cores):
+            with ExitStack() as pinned:
+                if self.cores:  # the child inherits this thread's, so no library ever sees other cores
+                    pinned.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+                    os.sched_setaffinity(0, self.cores)
                 return subprocess.Popen(
                     [*self.command, str(BOOT), entry, *map(str, descriptors)],
                     env=dict(self.env),

@@ -48,8 +48,7 @@ def keep(channel_fd: int, lifeline_fd: int) -> NoReturn:
         work(channel_fd)
     os.close(channel_fd)
     lifeline = Channel(socket.socket(fileno=lifeline_fd))
-    with suppress(EOFError):
-        lifeline.send({"pid": pid})
+    lifeline.send({"pid": pid})
     try:
         status, starved = _wait(pid, lifeline_fd), False
     except MemoryError:
@@ -61,8 +60,7 @@ def keep(channel_fd: int, lifeline_fd: int) -> NoReturn:
         status = os.waitpid(pid, 0)[1]
     _kill_orphans()
     shared_memory.sweep(pid)
-    with suppress(EOFError):
-        lifeline.send({"exit": STOPPED_FOR_MEMORY if starved else os.waitstatus_to_exitcode(status)})
+    lifeline.send({"exit": STOPPED_FOR_MEMORY if starved else os.waitstatus_to_exitcode(status)})
     os._exit(0)
 
 

@@ -3,10 +3,10 @@
 import io
 import os
 import threading
-from collections import deque
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO
 
 from steadybench.core import redact
 
@@ -16,24 +16,24 @@ class Log(io.TextIOBase):
         self._path = path
         self.prefix = ""  # tells apart the processes that share a file
         self._partial = ""
-        self._pumps: list[threading.Thread] = []
-        self.tail: deque[str] = deque(maxlen=5)
+        self._pump: threading.Thread | None = None
         self.write(f"--- {datetime.now().astimezone().isoformat(timespec='seconds')}\n")
-        self.tail.clear()
+        self.last_words = ""
 
     def write(self, text: str) -> int:
         # Whole lines only, since a secret may be split between two writes.
         whole, newline, self._partial = (self._partial + text).rpartition("\n")
         if newline:
             whole = redact.scrub(whole)
-            self.tail.extend(line for line in whole.splitlines() if line.strip())
+            if whole.strip():
+                self.last_words = whole.rstrip().splitlines()[-1]
             # A full disk is reported when the result is written; it must not stall the worker here.
             with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
                 file.write("".join(f"{self.prefix}{line}\n" for line in whole.split("\n")))
         return len(text)
 
-    def pipe(self) -> int:
-        """A descriptor for another process to write to. The caller closes it once it has been handed over."""
+    def pipe(self) -> BinaryIO:
+        """A file for another process to write to. The caller closes it once it has been handed over."""
         read_end, write_end = os.pipe()
 
         def pump() -> None:
@@ -41,13 +41,13 @@ class Log(io.TextIOBase):
                 for line in lines:
                     self.write(line)
 
-        self._pumps.append(threading.Thread(target=pump, daemon=True))
-        self._pumps[-1].start()
-        return write_end
+        self._pump = threading.Thread(target=pump, daemon=True)
+        self._pump.start()
+        return open(write_end, "wb")
 
     def drain(self) -> None:
         """Wait for the last words of processes that have ended."""
-        for pump in self._pumps:
-            pump.join(timeout=5)
+        if self._pump:
+            self._pump.join(timeout=5)
         if self._partial:
             self.write("\n")

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steadybench.core import redact
+from steadybench.core import redact, swap
 from steadybench.core.errors import ConfigError, SteadybenchError
 from steadybench.core.files import write_atomically
 
@@ -82,15 +82,11 @@ class Job:
 
         for number in (signal.SIGCONT, signal.SIGTERM, signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]):
             signal.signal(number, partial(self._signalled, signal.getsignal(number)))
-        for name, value in self.variables.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
         failure = None
         try:
-            while not self._undisturbed():
-                print("Slurm disturbed the measurement, so the trial begins again.")
+            with swap.items(os.environ, self.variables):
+                while not self._undisturbed():
+                    print("Slurm disturbed the measurement, so the trial begins again.")
         except UncompletedJobError:
             failure = "timeout", f"The job was stopped at the warning of its time limit. {_ENDS['TIMEOUT'][1]}"
         except Exception as error:
@@ -150,23 +146,20 @@ class Jobs:
         for position in work:
             alike[json.dumps(self._queue.keys(position, self._folder))].append(position)
         arrays = [(json.loads(keys), positions) for keys, positions in alike.items()]
-        os.environ.update(secrets)
         try:
             for executor, keys, positions in [(self._executor(keys), keys, positions) for keys, positions in arrays]:
                 variables = {_GPUS: _local_gpus(keys["gpus_per_node"])} if self._queue.local else {}
                 for start in range(0, len(positions), _ARRAY_SIZE):
                     part = positions[start : start + _ARRAY_SIZE]
                     jobs = [Job(work[position], self._report(position), variables) for position in part]
-                    with redirect_stderr(io.StringIO()):  # submitit prints what its error says too
+                    # submitit prints what its error says too.
+                    with swap.items(os.environ, secrets), redirect_stderr(io.StringIO()):
                         self._alive.update(zip(part, executor.submit_array(jobs), strict=True))
         except (RuntimeError, OSError) as error:
             raise SteadybenchError(
                 f"The jobs could not be submitted: {str(error).rstrip('.')}. Run this where sbatch works and check the "
                 "hydra.launcher keys, or try hydra/launcher=submitit_local."
             ) from None
-        finally:
-            for name in secrets:
-                del os.environ[name]
 
     def _executor(self, keys: dict[str, Any]) -> Any:
         import submitit

@@ -5,8 +5,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,9 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.torchrun import TorchrunConfig
 from steadybench.core import redact
 from steadybench.core.errors import PointFailure
-from steadybench.launchers.base import Launcher, Report, Worker
+from steadybench.launchers.base import Launchers, Report, Worker
 from steadybench.launchers.channel import speaking
-from steadybench.launchers.process import ProcessLauncher
-from steadybench.launchers.process_worker import ProcessWorker
+from steadybench.launchers.process import ProcessWorker
 from steadybench.measure.session import Progress, Session, Stage
 
 _AGENT = "steadybench.launchers.agent"
@@ -34,15 +34,23 @@ def become_rank(session: Session, variables: dict[str, str], defaults: dict[str,
 
 
 class TorchrunWorker(Worker):
-    def __init__(self, experiment: Experiment, start: Callable[[], ProcessWorker], report: Report) -> None:
+    def __init__(self, launchers: Launchers, experiment: Experiment, log: Path, report: Report) -> None:
         assert isinstance(experiment.launcher, TorchrunConfig)
         self.config = experiment.launcher
-        self._experiment, self._start, self._report = experiment, start, report
+        if self.config.spans_nodes and launchers.groups:
+            raise PointFailure(
+                "Two workers at once, as a gate needs, cannot span nodes. Run each side with bench, and judge the "
+                "results with bench compare.",
+                "unsupported",
+            )
+        self._experiment, self._report, self._groups = experiment, report, launchers.groups
+        self._start = partial(ProcessWorker, launchers, experiment, log, report)
         self._numbers: dict[ProcessWorker, str] = {}  # each rank's number over all nodes, once they have met
         self._agent: ProcessWorker | None = None
-        self._failed = self._told_by_agent = self.closed = False
-        self.ranks = [start()]
+        self._failed = self._told_by_agent = False
+        self.ranks = [self._start()]
         self.start_method = self.ranks[0].start_method
+        self._groups.add(self)
 
     @property
     def pids(self) -> list[int]:
@@ -156,30 +164,10 @@ class TorchrunWorker(Worker):
         return failure
 
     def close(self, gently: bool) -> None:
-        self.closed = True
+        self._groups.discard(self)
         gently = gently and not self._failed
         # All at once, since a rank that leaves its process group may wait for the others.
         with ThreadPoolExecutor(len(self.ranks)) as pool:
             list(pool.map(lambda rank: rank.close(gently), self.ranks))
         if self._agent:
             self._agent.close(gently)
-
-
-class TorchrunLauncher(Launcher):
-    def __init__(self, many: bool) -> None:
-        super().__init__(many)
-        self.processes = ProcessLauncher(many=True)  # even one trial needs several
-        self._last: TorchrunWorker | None = None
-
-    def start(self, experiment: Experiment, log: Path, report: Report) -> Worker:
-        if experiment.launcher.spans_nodes and self._last and not self._last.closed:
-            raise PointFailure(
-                "Two workers at once, as a gate needs, cannot span nodes. Run each side with bench, and judge the "
-                "results with bench compare.",
-                "unsupported",
-            )
-        self._last = TorchrunWorker(experiment, lambda: self.processes.start(experiment, log, report), report)
-        return self._last
-
-    def close(self) -> None:
-        self.processes.close()

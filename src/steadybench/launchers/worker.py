@@ -8,8 +8,8 @@ import logging
 import os
 import re
 import sys
-import threading
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from steadybench.config.custom import CustomConfig
@@ -28,6 +28,7 @@ from steadybench.system import environment
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|(can(no|')t|failed to) allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED", re.I
 )
+_logged: set[tuple[str, str]] = set()
 
 
 def trial(session: Session) -> Rank:
@@ -69,19 +70,11 @@ def failure_from(error: BaseException, session: Session | None = None) -> PointF
     return PointFailure(f"Your code failed.\n{theirs}" if theirs else f"{cause}. The traceback is in the worker's log.")
 
 
-class _FirstTimeOnly(logging.Filter):
+def _is_new(record: logging.LogRecord) -> bool:
     """Some libraries repeat a warning in every layer of every call, and writing it would be timed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[tuple[str, str]] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        key = (record.name, str(record.msg))
-        if key in self._seen:
-            return False
-        self._seen.add(key)
-        return True
+    count = len(_logged)
+    _logged.add((record.name, str(record.msg)))
+    return len(_logged) > count
 
 
 class _Service:
@@ -89,28 +82,22 @@ class _Service:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._sending = threading.Lock()
-        self._opening = channel.receive()
         self._limit: MemoryLimit | None = None
         self.session: Session | None = None
-
-    def _send(self, message: dict[str, Any]) -> None:
-        with self._sending:
-            self._channel.send(message)
 
     def _report(self, event: Progress | None) -> None:
         """Pause for the parent. With no event it only makes its checks, and it may answer with a warning."""
         if self._limit and event:
             self._limit.enter(event)
-        self._send({"progress": event})
+        self._channel.send({"progress": event})
         if (notices := self._channel.receive()) and self.session:
             self.session.warnings.extend(notices)
 
     def _fail(self, failure: PointFailure) -> None:
-        self._send({"failure": str(failure), "status": failure.status})
+        self._channel.send({"failure": str(failure), "status": failure.status})
 
     def _delegate(self, job: str, arguments: dict[str, Any]) -> Any:
-        self._send({"aside": {"name": job, "arguments": arguments}})
+        self._channel.send({"aside": {"name": job, "arguments": arguments}})
         reply = self._channel.receive()
         if "failure" in reply:
             raise PointFailure(reply["failure"], reply["status"])
@@ -118,26 +105,26 @@ class _Service:
         self.session.warnings.extend(reply["warnings"])
         return reply["answer"]
 
-    def _open(self) -> Session:
-        experiment = Experiment.from_dict(self._opening["experiment"])
-        if folder := self._opening["folder"]:
+    def _open(self, opening: dict[str, Any]) -> Session:
+        experiment = Experiment.from_dict(opening["experiment"])
+        if folder := opening["folder"]:
             os.chdir(folder)
         config = experiment.launcher
         assert isinstance(config, ProcessConfig)
         self._isolated = config.device_isolation
-        if config.memory_limit and self._opening["measured"]:
+        if config.memory_limit and opening["measured"]:
             self._limit = MemoryLimit(config.memory_limit, self._fail)
         return Session(experiment, self._report, self._fail, self._delegate)
 
-    def answer(self, request: dict[str, Any]) -> None:
+    def answer(self, request: dict[str, Any], opening: dict[str, Any]) -> None:
         try:
-            session = self.session = self.session or self._open()
+            session = self.session = self.session or self._open(opening)
             answer = session.locate(request["job"])(session, **request["arguments"])
             if self._limit:
                 self._limit.check()
             if self._isolated:
                 self._report(None)
-            self._send({"answer": answer})
+            self._channel.send({"answer": answer})
         except (Exception, SystemExit) as error:
             failure = failure_from(error, self.session)
             self._fail(self._limit.explain(failure) if self._limit else failure)
@@ -146,13 +133,12 @@ class _Service:
 def serve(channel: Channel) -> None:
     faulthandler.enable()
     handler = logging.StreamHandler()
-    handler.addFilter(_FirstTimeOnly())
+    handler.addFilter(_is_new)
     logging.basicConfig(handlers=[handler], format="%(levelname)s %(name)s: %(message)s")
-    service = None
-    try:
-        service = _Service(channel)
+    service = _Service(channel)
+    with suppress(EOFError):
+        opening = channel.receive()
         while True:
-            service.answer(channel.receive())
-    except EOFError:
-        if service and service.session:
-            service.session.cleanup.close()
+            service.answer(channel.receive(), opening)
+    if service.session:
+        service.session.cleanup.close()
