@@ -8,33 +8,27 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 _SLUG_LENGTH = 64
 
 
-def _write(descriptor: int, data: bytes) -> None:
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(data)
-    os.fsync(descriptor)
+def _write(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file)
 
 
 def _stage(path: Path, data: bytes) -> None:
     """Where the system allows, the file has no name until it is complete, so even SIGKILL leaves no torn file."""
-    folder = os.open(path.parent, os.O_RDONLY)
     try:
-        descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
-        try:
-            _write(descriptor, data)
-            os.link(f"/proc/self/fd/{descriptor}", path.name, dst_dir_fd=folder, follow_symlinks=True)
-        finally:
-            os.close(descriptor)
-    except (AttributeError, OSError) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
+        with open(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
+            _write(file, data)
+            # Python follows the link only when it is given a `dir_fd`, which an absolute path then ignores.
+            os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    except (AttributeError, OSError):
         with path.open("wb") as file:
-            _write(file.fileno(), data)
-    finally:
-        os.close(folder)
+            _write(file, data)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NotRequired, Required, Self, TypedDict
 from steadybench.core.errors import StoreError
 
 SCHEMA_VERSION = 1
-STATUSES = ("ok", "unsupported", "out_of_memory", "timeout", "crashed", "error")
 LATENCIES = ("generate.latency", "forward.latency")  # of a whole call; a point has at most one
 _TIMED = ("forward.", "generate.", "decode.")  # the metrics of timed calls, which are all above zero
 

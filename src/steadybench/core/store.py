@@ -67,12 +67,10 @@ def find(places: Iterable[Path], names: Sequence[str] = (RESULT,)) -> list[Path]
     """The files with these names in the given folders, at any depth. A file stands for itself."""
     found: dict[Path, Path] = {}
     for place in places:
-        if not place.exists():
-            raise ConfigError(f"{place} does not exist. Give the output folder of a run, such as runs/llama_bnb.")
         paths = sorted(path for name in names for path in place.rglob(name)) if place.is_dir() else [place]
-        if not paths:
-            wanted = " or ".join(names)
-            raise ConfigError(f"{place} holds no {wanted}. Give the output folder of a run, such as runs/llama_bnb.")
+        if not (paths and place.exists()):
+            fault = "does not exist" if paths else f"holds no {' or '.join(names)}"
+            raise ConfigError(f"{place} {fault}. Give the output folder of a run, such as runs/llama_bnb.")
         found |= {path.resolve(): path for path in paths}
     return list(found.values())
 

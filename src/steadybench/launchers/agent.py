@@ -76,9 +76,9 @@ class Node:
     def __init__(self, session: Session, pids: list[int]) -> None:
         config = session.experiment.launcher
         assert isinstance(config, TorchrunConfig)
-        self._config, self._session = config, session
+        self.config, self._session = config, session
         self._server: TCPStore | None = None
-        self._round = 0
+        self.round = 0  # of exchanges
         self._leaving = threading.Lock()
         deadline = time.monotonic() + config.patience
         while not self._try_to_meet(pids, deadline):
@@ -91,12 +91,12 @@ class Node:
                 )
             time.sleep(0.2)
         if config.spans_nodes:
-            session.cleanup.callback(self._leave)
+            session.cleanup.callback(self._leave, self.store)
             threading.Thread(target=self._await_failure, args=(self._connect(),), daemon=True).start()
 
     def _try_to_meet(self, pids: list[int], deadline: float) -> bool:
         """False also when the endpoint still serves the trial before this one, or has just stopped."""
-        config = self._config
+        config = self.config
         self._server = self._server or _host(config)
         self.address = host, port = config.address[0], self._server.port if self._server else config.address[1]
         left = max(1, round(deadline - time.monotonic()))
@@ -117,8 +117,8 @@ class Node:
             handler = get_rendezvous_handler(parameters)
             spec = WorkerSpec("rank", len(pids), handler, entrypoint="steadybench", args=tuple(pids), max_restarts=0)
             self.group = _Agent(spec).gather()
-            self._store = self._connect()
-            return bool(self._store.add("arrived", 1) <= config.min_nodes)
+            self.store = self._connect()
+            return bool(self.store.add("arrived", 1) <= config.min_nodes)
         except (OSError, DistError, RendezvousError) as error:
             if not config.spans_nodes:
                 raise
@@ -127,26 +127,7 @@ class Node:
             return False
 
     def _connect(self) -> Any:
-        return PrefixStore("steadybench", TCPStore(*self.address, timeout=timedelta(seconds=self._config.patience)))
-
-    def exchange(self, value: Any) -> list[Any]:
-        self._round += 1
-        data, key = zlib.compress(json.dumps(value).encode()), f"{self._round}/{self.group.group_rank}"
-        starts = range(0, len(data), _CHUNK)
-        try:
-            for index, start in enumerate(starts):
-                self._store.set(f"{key}/{index}", data[start : start + _CHUNK])
-            self._store.set(key, str(len(starts)))
-            return [self._read(f"{self._round}/{node}") for node in range(self._config.min_nodes)]
-        except DistError as error:
-            raise PointFailure("Another node stopped answering. See its own output.", "crashed") from error
-
-    def _read(self, key: str) -> Any:
-        chunks = [self._store.get(f"{key}/{index}") for index in range(int(self._store.get(key)))]
-        return json.loads(zlib.decompress(b"".join(chunks)))
-
-    def announce(self, message: str, status: str) -> None:
-        self._store.compare_set("failure", "", json.dumps([message, status]))
+        return PrefixStore("steadybench", TCPStore(*self.address, timeout=timedelta(seconds=self.config.patience)))
 
     def _await_failure(self, store: Any) -> None:
         """Sleeps until some node announces one. The first stands for all nodes."""
@@ -156,18 +137,17 @@ class Node:
             self._leave(store)
         except DistError:
             failure = PointFailure(
-                f"The node at {self._config.rdzv_endpoint} left before the trial had ended. See its own output.",
+                f"The node at {self.config.rdzv_endpoint} left before the trial had ended. See its own output.",
                 "crashed",
             )
         self._session.abandon(failure)
 
-    def _leave(self, store: Any = None) -> None:
+    def _leave(self, store: Any) -> None:
         """The store ends with its host, so the host leaves last."""
-        store = store or self._store
         with self._leaving, suppress(DistError):
             store.set(f"left/{self.group.group_rank}", "")
             if self._server:
-                nodes = [f"left/{node}" for node in range(self._config.min_nodes)]
+                nodes = [f"left/{node}" for node in range(self.config.min_nodes)]
                 store.wait(nodes, timedelta(seconds=_LEAVE_SECONDS))
 
 
@@ -192,11 +172,26 @@ def meet(session: Session, pids: list[int]) -> list[dict[str, str]]:
     return [{name: str(value) for name, value in rank.items()} for rank in ranks]
 
 
-def exchange(session: Session, value: Any) -> Any:
+def exchange(session: Session, value: Any) -> list[Any]:
     """Job: every node's value, in the nodes' order."""
-    return session.scenario.exchange(value)
+    node: Node = session.scenario
+    node.round += 1
+    data, key = zlib.compress(json.dumps(value).encode()), f"{node.round}/{node.group.group_rank}"
+    starts = range(0, len(data), _CHUNK)
+    try:
+        for index, start in enumerate(starts):
+            node.store.set(f"{key}/{index}", data[start : start + _CHUNK])
+        node.store.set(key, str(len(starts)))
+        return [_read(node.store, f"{node.round}/{other}") for other in range(node.config.min_nodes)]
+    except DistError as error:
+        raise PointFailure("Another node stopped answering. See its own output.", "crashed") from error
+
+
+def _read(store: Any, key: str) -> Any:
+    chunks = [store.get(f"{key}/{index}") for index in range(int(store.get(key)))]
+    return json.loads(zlib.decompress(b"".join(chunks)))
 
 
 def announce(session: Session, message: str, status: str) -> None:
     """Job: end the trial on every node."""
-    session.scenario.announce(message, status)
+    session.scenario.store.compare_set("failure", "", json.dumps([message, status]))

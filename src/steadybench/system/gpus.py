@@ -3,8 +3,8 @@
 import importlib.util
 import os
 import platform
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -23,23 +23,19 @@ class Gpu(TypedDict):
     part_of: NotRequired[str]  # the card that a MIG instance is cut from
 
 
-@contextmanager
-def _nvml() -> Iterator[Any]:
-    """The initialised library, or None where there is no driver."""
+def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `question` with the initialised library. None where there is no driver, or it refuses."""
     try:
         import pynvml
     except ImportError:  # launcher.python may lack it
-        yield None
-        return
-    try:
+        return None
+    with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        yield None
-        return
-    try:
-        yield pynvml
-    finally:
-        pynvml.nvmlShutdown()
+        try:
+            return question(pynvml, *arguments)
+        finally:
+            pynvml.nvmlShutdown()
+    return None
 
 
 def _card(nvml: Any, index: int) -> list[Gpu]:
@@ -62,13 +58,12 @@ def _card(nvml: Any, index: int) -> list[Gpu]:
     return parts or [card]
 
 
-def _nvidia() -> list[Gpu]:
+def _nvidia(nvml: Any) -> list[Gpu]:
     """In PCI order."""
     gpus = []
-    with _nvml() as nvml:
-        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
-            with suppress(nvml.NVMLError):  # a scheduler has closed this one to us
-                gpus += _card(nvml, index)
+    for index in range(nvml.nvmlDeviceGetCount()):
+        with suppress(nvml.NVMLError):  # a scheduler has closed this one to us
+            gpus += _card(nvml, index)
     return gpus
 
 
@@ -112,7 +107,7 @@ def visible(env: Mapping[str, str]) -> list[Gpu]:
     if choice == "":
         return []
     if not _uses_rocm():
-        return _chosen(_nvidia(), choice)
+        return _chosen(_ask(_nvidia) or [], choice)
     offered = _chosen(_amd(), env.get("ROCR_VISIBLE_DEVICES"))
     for index, gpu in enumerate(offered):
         gpu["index"] = index
@@ -121,23 +116,15 @@ def visible(env: Mapping[str, str]) -> list[Gpu]:
 
 def processes(uuid: str) -> set[int] | None:
     """The processes that hold a GPU, numbered as the driver sees them. None if it will not say."""
-    with _nvml() as nvml:
-        if nvml:
-            with suppress(nvml.NVMLError):
-                handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-                return {process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-    return None
+    listed = _ask(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(uuid)))
+    return None if listed is None else {process.pid for process in listed}
+
+
+def _admits_one(nvml: Any, uuid: str) -> bool:
+    mode = nvml.nvmlDeviceGetComputeMode(nvml.nvmlDeviceGetHandleByUUID(uuid))
+    return mode in (nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, nvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD)
 
 
 def is_exclusive(devices: Iterable[str]) -> bool:
     """Whether one of these devices admits one process at a time. They are UUIDs, as `devices_of` gives for a point."""
-    cards = [device for device in devices if device.startswith("GPU-")]
-    if not cards:
-        return False
-    with _nvml() as nvml:
-        for uuid in cards if nvml else ():
-            with suppress(nvml.NVMLError):
-                mode = nvml.nvmlDeviceGetComputeMode(nvml.nvmlDeviceGetHandleByUUID(uuid))
-                if mode in (nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, nvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD):
-                    return True
-    return False
+    return any(_ask(_admits_one, device) for device in devices if device.startswith("GPU-"))
