@@ -12,17 +12,17 @@ from support import known_model
 
 
 def start(session):
-    session.scenario = Inference(session)
-    session.scenario.start()
+    session.kept = Inference(session)
+    session.kept.start()
     return {"pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0)), "env": dict(os.environ)}
 
 
 def logits(session):
-    return session.scenario.engine.model(input_ids=torch.arange(3, 19).view(2, 8)).logits.tolist()
+    return session.kept.engine.model(input_ids=torch.arange(3, 19).view(2, 8)).logits.tolist()
 
 
 def tokens(session):
-    return session.scenario.call().tolist()
+    return session.kept.call().tolist()
 
 
 def stored_bytes(session):
@@ -30,7 +30,7 @@ def stored_bytes(session):
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     sizes = {}
-    for weight in session.scenario.engine.model.parameters():
+    for weight in session.kept.engine.model.parameters():
         part = getattr(weight, "_local_tensor", weight)
         in_file = any(part.data_ptr() in span for span in mapped)
         sizes[part.data_ptr()] = part.nbytes if in_file else part.untyped_storage().nbytes()
@@ -38,8 +38,8 @@ def stored_bytes(session):
 
 
 def finish(session):
-    session.scenario.measure()
-    return session.scenario.finish()
+    session.kept.measure()
+    return session.kept.finish()
 
 
 def fail_on(session, rank, fault):

@@ -154,7 +154,7 @@ class Node:
 def meet(session: Session, pids: list[int]) -> list[dict[str, str]]:
     """Job: wait for the other nodes, and give torchrun's environment variables for each rank of this one."""
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # the ranks use the endpoint's store, not a second one
-    node = session.scenario = Node(session, pids)
+    node = session.kept = Node(session, pids)
     shared = {
         "MASTER_ADDR": node.address[0],
         "MASTER_PORT": node.address[1],
@@ -174,7 +174,7 @@ def meet(session: Session, pids: list[int]) -> list[dict[str, str]]:
 
 def exchange(session: Session, value: Any) -> list[Any]:
     """Job: every node's value, in the nodes' order."""
-    node: Node = session.scenario
+    node: Node = session.kept
     node.round += 1
     data, key = zlib.compress(json.dumps(value).encode()), f"{node.round}/{node.group.group_rank}"
     starts = range(0, len(data), _CHUNK)
@@ -194,4 +194,4 @@ def _read(store: Any, key: str) -> Any:
 
 def announce(session: Session, message: str, status: str) -> None:
     """Job: end the trial on every node."""
-    session.scenario.store.compare_set("failure", "", json.dumps([message, status]))
+    session.kept.store.compare_set("failure", "", json.dumps([message, status]))

@@ -38,8 +38,8 @@ _logged: set[tuple[str, str]] = set()
 
 def trial(session: Session) -> Rank:
     """Job: one trial, start to finish."""
-    session.scenario = session.locate(session.experiment.scenario.implementation)(session)
-    record: Rank = session.scenario.run()
+    session.kept = session.locate(session.experiment.scenario.implementation)(session)
+    record: Rank = session.kept.run()
     return record
 
 

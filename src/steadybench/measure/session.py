@@ -74,7 +74,7 @@ class Session:
     ranks: Ranks = field(default_factory=Ranks)
     warnings: list[Notice] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)  # unwound when the worker ends
-    scenario: Any = None  # the live scenario, kept from one job to the next
+    kept: Any = None  # what one job leaves for the next, such as the live scenario
 
     def aside(self, job: str, **arguments: Any) -> Any:
         """Run a job outside the measured process, on the same experiment, and wait. Raises PointFailure."""

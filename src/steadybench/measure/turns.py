@@ -52,7 +52,7 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
     if config.warmup_runs == "auto":
         config.warmup_runs = _WARMUP_CALLS
     scenario.start()
-    turns = session.scenario = _Turns(scenario, session.cleanup.enter_context(ExitStack()))
+    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()))
     turns.timing.enter_context(scenario.engine.watching())
     # Weights that are mapped from a file are not anonymous memory.
     weights = scenario.engine.weight_bytes() if session.device == "cpu" else None
@@ -66,13 +66,13 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
 
 
 def burst(session: Session, calls: int) -> None:
-    scenario: TimedScenario = session.scenario.scenario
+    scenario: TimedScenario = session.kept.scenario
     scenario.calls += [scenario.loop.call() for _ in range(calls)]
 
 
 def stint(session: Session, calls: int, seconds: float) -> None:
     """A turn of at least this many calls, which goes on until the calls of all turns so far have taken `seconds`."""
-    turns: _Turns = session.scenario
+    turns: _Turns = session.kept
     scenario, watch = turns.scenario, CpuWatch()
     made = scenario.loop.measure(calls, max(0, seconds - sum(call["latency"] for call in scenario.calls)))
     use: Any = watch.use()
@@ -93,7 +93,7 @@ def idle_cores(session: Session) -> float:
 
 
 def finish(session: Session, with_output: bool, with_work: bool) -> dict[str, Any]:
-    turns: _Turns = session.scenario
+    turns: _Turns = session.kept
     turns.timing.close()
     record = turns.scenario.finish()  # first, so that sampling the output is not in the memory peak
     if with_work:

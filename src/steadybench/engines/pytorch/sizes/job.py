@@ -191,12 +191,12 @@ class _Shapes:
 
 def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
     """Job: the figures of the point that `asked` describes. One that is unknown has its reason under `unknown`."""
-    session.scenario = session.scenario or _Shapes()
+    session.kept = session.kept or _Shapes()
     experiment = Experiment.from_dict(asked)
     point = Session(experiment, cleanup=session.cleanup)
     device = device_name(experiment).partition(":")[0]
     try:
-        shape = session.scenario.of(point)
+        shape = session.kept.of(point)
         parameters = shape.parameters(point)
     except Exception as error:
         return {"device": device, "unknown": dict.fromkeys(("parameters", "weights", "cache"), because(error))}
