@@ -1,10 +1,11 @@
-"""Runs a model in ONNX Runtime."""
+"""Runs a model in ONNX Runtime: a ready file or an export, which may be quantized first."""
 
 import json
+import platform
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from steadybench.config.onnx import NO_GENERATE, OnnxRuntimeConfig
+from steadybench.config.onnx_quantization import OnnxQuantization, OnnxStatic
+from steadybench.core import cache
 from steadybench.core.errors import Unsupported, missing_package
-from steadybench.engines.onnxruntime import artifacts
-from steadybench.engines.onnxruntime.ready import GraphAlone
+from steadybench.engines.onnxruntime.ready import GraphAlone, ReadyFile
 from steadybench.engines.pytorch.base import TorchEngine
+from steadybench.hf.data.splits import fingerprint
 from steadybench.hf.subject import TransformersSubject
 from steadybench.hf.tasks.inputs import Inputs
 from steadybench.measure.engine import Operator, Workload
 from steadybench.measure.meters import Absent, Meter
 from steadybench.measure.session import Session
+from steadybench.system import cpu, environment
 
 # Before the import that needs one, so that the message can name the extra.
 for _package in ("onnxruntime", "onnx"):
@@ -31,6 +35,44 @@ from steadybench.engines.onnxruntime import sessions  # noqa: E402
 
 _KERNEL = "_kernel_time"  # ends the name of a node's event in a trace
 _OWN_ALLOCATOR = "ONNX Runtime allocates on the GPU by itself, and keeps no record of its peak"
+_MODEL, _FACTS = "model.onnx", "facts.json"
+_LIBRARIES = ("steadybench", "torch", "transformers", "onnx", "onnxruntime", "onnxruntime-gpu")
+_MEDIA_SIZES = ("height", "width", "num_images", "audio_seconds", "nb_max_frames")
+_EXACT_SUMS = {"avx_vnni", "avx512_vnni", "amx_int8"}
+
+
+@dataclass
+class Artifact:
+    """The file that a point runs: ready, exported or quantized."""
+
+    path: Path
+    facts: dict[str, Any]  # what graph.describe found, and what the job that made the file adds
+    key: Any  # changes whenever the file does
+
+
+def _made(session: Session, job: str, key: dict[str, Any], **arguments: Any) -> Artifact:
+    """What has to be made is made aside, once."""
+    versions = environment.library_versions()
+    key = key | {"arguments": arguments, "libraries": [versions.get(name) for name in _LIBRARIES]}
+
+    def build(folder: Path) -> None:
+        facts = session.aside(f"{__package__}.{job}", target=str(folder / _MODEL), **arguments)
+        (folder / _FACTS).write_text(json.dumps(facts, indent=1))
+
+    folder = cache.entry("onnx", key, build)
+    return Artifact(folder / _MODEL, json.loads((folder / _FACTS).read_text()), folder.name)
+
+
+def _settings(session: Session, *prefixes: str) -> dict[str, Any]:
+    return {key: value for key, value in session.experiment.settings().items() if key.startswith(prefixes)}
+
+
+def _weight_bits(config: OnnxQuantization) -> int:
+    """Without VNNI, x86 adds pairs of products in 16 bits. With 7-bit weights those sums cannot saturate."""
+    if config.reduce_range is not None:
+        return 7 if config.reduce_range else 8
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return 7 if is_x86 and _EXACT_SUMS.isdisjoint(cpu.describe()["features"]) else 8
 
 
 class OnnxRuntimeEngine(TorchEngine):
@@ -48,12 +90,59 @@ class OnnxRuntimeEngine(TorchEngine):
         sessions.require_provider(self.device)
         if isinstance(self.source, GraphAlone) and not self.config.task:
             self.task = replace(self.task, name="unknown task")
-        self.artifact = artifacts.obtain(self)
+        source, session = self.source, self.session
+        if isinstance(source, ReadyFile):
+            self.artifact = Artifact(source.path, source.facts, source.fingerprint())
+        else:
+            self.artifact = self._exported()
+        if isinstance(session.experiment.quantization, OnnxQuantization):
+            self.artifact = self._quantized(self.artifact, session.experiment.quantization)
+        session.warnings += [item for item in self.artifact.facts.get("warnings", ()) if item not in session.warnings]
         self._ignored: set[str] = set()
         self._arrays = self._feed(self.workload.inputs)
 
-    def _options(self) -> Any:
-        return sessions.options(self.config.optimization_level, self.config.inter_op_num_threads)
+    def _exported(self) -> Artifact:
+        """One export serves every batch size and length. The size of an image or a clip is fixed in it."""
+        session, inputs = self.session, self.workload.inputs
+        shapes = getattr(session.experiment.scenario, "input_shapes", None)
+        sizes = {key: getattr(shapes, key) for key in shapes.changed(*_MEDIA_SIZES)} if shapes else {}
+        if "pixel_values" in inputs and "input_ids" not in inputs:
+            sizes["height"], sizes["width"] = inputs["pixel_values"].shape[-2:]
+        kinds = getattr(self.source.config, "type_vocab_size", 2 if "token_type_ids" in inputs else 0)
+        arguments = {
+            "sizes": sizes,
+            "segments": "input_ids" in inputs and (kinds or 0) > 1,
+            "kwargs": self.workload.kwargs,
+        }
+        key = {
+            "model": _settings(session, "model.", "backend.model_kwargs."),
+            "task": self.task.name,
+            "files": self.source.fingerprint(),
+            "media": {name: array.shape[1:] for name, array in inputs.items() if array.dtype.kind == "f"},
+            "opset": self.config.opset,
+        }
+        # Only the export finds out whether a checkpoint lacks weights, and so whether the seed matters.
+        found = _made(session, "export.export", key, **arguments)
+        lacking = any(notice["code"] == "random_weights" for notice in found.facts["warnings"])
+        if (lacking or self.source.random_weights) and found.facts["seed"] != self.config.seed:
+            return _made(session, "export.export", key | {"seed": self.config.seed}, **arguments)
+        return found
+
+    def _quantized(self, plain: Artifact, config: OnnxQuantization) -> Artifact:
+        session = self.session
+        key = {"from": plain.key, "settings": _settings(session, "quantization.")}
+        if isinstance(config, OnnxStatic):
+            dataset = config.examples(session.experiment)
+            key["data"] = [asdict(dataset), fingerprint(dataset), self.source.fingerprint()]
+            key["reading"] = [self.task.name, _settings(session, "backend.processor")]
+        arguments = {"path": str(plain.path), "bits": _weight_bits(config)}
+        found = _made(session, "quantize.quantize", key, **arguments)
+        inherited = {name: plain.facts.get(name) for name in ("parameters", "model_class", "export_error", "attention")}
+        found.facts |= inherited | {"warnings": plain.facts.get("warnings", []) + found.facts["warnings"]}
+        return found
+
+    def _options(self, arena: bool = True) -> Any:
+        return sessions.options(self.config.optimization_level, self.config.inter_op_num_threads, arena)
 
     def load(self) -> None:
         self.runtime = sessions.start(self.artifact.path, self._options(), self.device)
@@ -92,10 +181,8 @@ class OnnxRuntimeEngine(TorchEngine):
         """ONNX Runtime's arena keeps what a call took, so the working memory is measured in a session without one."""
         if self.gpus():
             return [Absent("memory.working", _OWN_ALLOCATOR)]
-        options = self._options()
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         self.runtime = self._call = None
-        self.runtime = sessions.start(self.artifact.path, options)
+        self.runtime = sessions.start(self.artifact.path, self._options(arena=False))
         self.forward()()
         return super().call_meters()
 
@@ -123,11 +210,8 @@ class OnnxRuntimeEngine(TorchEngine):
         return list(operators.values())
 
     def effective(self) -> dict[str, Any]:
-        facts, options, provider = (
-            self.artifact.facts,
-            self.runtime.get_session_options(),
-            self.runtime.get_providers()[0],
-        )
+        facts, options = self.artifact.facts, self.runtime.get_session_options()
+        provider = self.runtime.get_providers()[0]
         settings = self.runtime.get_provider_options()[provider]
         output = next(iter(self._outputs(self._arrays).values()), None)
         if output is not None and not np.isfinite(output).all():
@@ -142,7 +226,7 @@ class OnnxRuntimeEngine(TorchEngine):
             "device": f"cuda:{settings['device_id']}" if provider == sessions.CUDA else "cpu",
             "provider": provider,
             "onnx_file": str(self.artifact.path),
-            "optimization_level": next(n for n, v in sessions.LEVELS.items() if v == options.graph_optimization_level),
+            "optimization_level": int(options.graph_optimization_level),
             "threads": options.intra_op_num_threads,
             "inter_op_threads": options.inter_op_num_threads,
             "output_dtype": None if output is None else output.dtype.name,

@@ -15,7 +15,7 @@ from steadybench.config.scenario import InputShapes
 from steadybench.config.schema import locate
 from steadybench.core import swap
 from steadybench.core.errors import PointFailure, Unsupported
-from steadybench.engines.onnxruntime import artifacts, graph, sessions
+from steadybench.engines.onnxruntime import graph, sessions
 from steadybench.hf.models import census
 from steadybench.hf.models.source import Source
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
@@ -63,14 +63,6 @@ def _samples(session: Session, source: Source, sizes: dict[str, Any], segments: 
     return samples
 
 
-def _dynamic_axes(first: dict[str, Any], second: dict[str, Any]) -> dict[str, dict[int, str]]:
-    """Those in which two samples differ."""
-    return {
-        name: {axis: f"{name}_{axis}" for axis, size in enumerate(array.shape) if size != second[name].shape[axis]}
-        for name, array in first.items()
-    }
-
-
 def _write(module: _Positional, sample: Inputs, axes: dict[str, dict[int, str]], path: Path, opset: int) -> None:
     try:
         # Given no mask, a decoder looks for several sequences packed into a row, with an operator that ONNX lacks.
@@ -88,10 +80,8 @@ def _write(module: _Positional, sample: Inputs, axes: dict[str, dict[int, str]],
                 opset_version=opset,
                 dynamo=False,
             )
-    except (MemoryError, OSError):
-        raise
     except Exception as error:
-        if "alloc" in str(error):
+        if isinstance(error, MemoryError | OSError) or "alloc" in str(error):
             raise
         added = re.search(r"added in version (\d+)", str(error))
         way = "Use backend=pytorch, or give a file of your own as backend.onnx_file."
@@ -141,9 +131,9 @@ def _check(path: Path, declared: dict[str, Any], cases: list[tuple[Inputs, Input
     return worst
 
 
-def export(session: Session, folder: str, sizes: dict[str, Any], segments: bool, kwargs: Any) -> None:
-    """Job: fill a cache entry with the float32 graph."""
-    config = session.experiment.backend
+def export(session: Session, target: str, sizes: dict[str, Any], segments: bool, kwargs: Any) -> graph.Facts:
+    """Job: write the float32 graph."""
+    config, path = session.experiment.backend, Path(target)
     assert isinstance(config, OnnxRuntimeConfig)
     own = replace(session, warnings=[])  # kept with the entry, and given again whenever it is used
     source = locate(session.experiment.model.implementation)(own)
@@ -155,11 +145,14 @@ def export(session: Session, folder: str, sizes: dict[str, Any], segments: bool,
     model = source.instantiate(source.task_class, dtype=torch.float32, attn_implementation="eager")
     no_cache = {"use_cache": False} if getattr(model.config.get_text_config(), "use_cache", False) else {}
     module = _Positional(model, list(samples[0]), no_cache | kwargs).eval()
-    path = Path(folder, artifacts.MODEL)
     with torch.no_grad():
         outputs = [module.named(*map(torch.from_numpy, sample.values())) for sample in samples]
         expected = [{name: tensor.numpy() for name, tensor in named.items()} for named in outputs]
-        axes = _dynamic_axes(samples[0] | expected[0], samples[1] | expected[1])
+        first, second = samples[0] | expected[0], samples[1] | expected[1]
+        axes = {  # those in which two samples differ are dynamic
+            name: {axis: f"{name}_{axis}" for axis, size in enumerate(array.shape) if size != second[name].shape[axis]}
+            for name, array in first.items()
+        }
         _write(module, samples[0], axes, path, config.opset)
     # The graph holds a tied weight twice and equal weights once, so it cannot tell how many the model has.
     counted = {"parameters": census.parameter_count(model), "model_class": type(model).__name__}
@@ -172,4 +165,4 @@ def export(session: Session, folder: str, sizes: dict[str, Any], segments: bool,
         )
     session.report(Progress("checking the export"))
     error = _check(path, facts["inputs"], list(zip(samples, expected, strict=True)))
-    artifacts.write_facts(folder, facts | counted | {"export_error": error, "seed": config.seed}, own.warnings)
+    return facts | counted | {"export_error": error, "seed": config.seed, "warnings": own.warnings}

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from steadybench.core.errors import PointFailure
 from steadybench.measure.session import Session
 
+Facts = dict[str, Any]  # what a file holds, as JSON data
 _TYPES = onnx.TensorProto
 _FLOATS = {_TYPES.FLOAT: "float32", _TYPES.FLOAT16: "float16", _TYPES.BFLOAT16: "bfloat16", _TYPES.DOUBLE: "float64"}
 _BITS = {_TYPES.INT8: 8, _TYPES.UINT8: 8, _TYPES.INT4: 4, _TYPES.UINT4: 4}
@@ -104,7 +105,7 @@ def _inputs(graph: Any, nodes: list[Any], tensors: dict[str, Any]) -> dict[str, 
     return found
 
 
-def describe(path: Path | str) -> dict[str, Any]:
+def describe(path: Path | str) -> Facts:
     model = read(path)
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
@@ -134,6 +135,6 @@ def describe(path: Path | str) -> dict[str, Any]:
     }
 
 
-def inspect(session: Session, path: str) -> dict[str, Any]:
+def inspect(session: Session, path: str) -> Facts:
     """Job: what a ready file holds."""
     return describe(path)

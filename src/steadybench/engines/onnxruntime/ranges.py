@@ -18,7 +18,6 @@ from steadybench.measure.session import Progress, Session
 
 _BINS = 4096
 _STEPS = 255  # between the ends of an 8-bit range
-_MOST_CLIPPED = 0.01  # of the values, by the entropy method
 _HUGE = 1e30  # a mask's "minus infinity", which no scale can hold beside real values
 
 
@@ -46,11 +45,12 @@ class MinMax:
         return (self.low, self.high) if self.low <= self.high else (0.0, 0.0)
 
 
-class Histogram(MinMax):
-    """Counts magnitudes, and clips at the limit that a subclass finds. Its bins double in width to take in more."""
+class Percentile(MinMax):
+    """Counts magnitudes, and clips the largest. Its bins double in width to take in more."""
 
-    def __init__(self) -> None:
+    def __init__(self, percentile: float) -> None:
         super().__init__()
+        self._share = percentile / 100
         self._counts = np.zeros(_BINS)
         self._width = 0.0
 
@@ -74,25 +74,18 @@ class Histogram(MinMax):
         return min(max(low, -limit), limit), max(min(high, limit), -limit)
 
     def _kept_bins(self, counts: np.ndarray) -> int:
-        raise NotImplementedError
-
-
-class Percentile(Histogram):
-    def __init__(self, percentile: float) -> None:
-        super().__init__()
-        self._share = percentile / 100
-
-    def _kept_bins(self, counts: np.ndarray) -> int:
         return int(np.searchsorted(counts.cumsum(), self._share * counts.sum())) + 1
 
 
-class Entropy(Histogram):
+class Entropy(Percentile):
     """The limit at which clipping and rounding lose the least information, by Kullback-Leibler divergence."""
 
-    def _kept_bins(self, counts: np.ndarray) -> int:
+    def __init__(self) -> None:
         # A limit below nearly all values would pile them into one bin, which rounding then seems not to harm.
-        least = max(_STEPS, int(np.searchsorted(counts.cumsum(), (1 - _MOST_CLIPPED) * counts.sum())) + 1)
-        limits = [*range(least, len(counts), 8), len(counts)]
+        super().__init__(99)
+
+    def _kept_bins(self, counts: np.ndarray) -> int:
+        limits = [*range(max(_STEPS, super()._kept_bins(counts)), len(counts), 8), len(counts)]
         return min(limits, key=lambda kept: self._divergence(counts, kept))
 
     def _divergence(self, counts: np.ndarray, kept: int) -> float:
@@ -124,10 +117,7 @@ def _exposing(path: Path, names: list[str]) -> Any:
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
     exposed = path.with_name("exposed.onnx")  # beside the weights
     onnx.save(model, exposed)
-    options = sessions.options()
-    # Both would keep a block for each length of example.
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    return sessions.start(exposed, options)
+    return sessions.start(exposed, sessions.options(arena=False))  # it would keep a block for each length of example
 
 
 def calibrate(session: Session, config: OnnxStatic, path: Path, names: list[str]) -> tuple[dict[str, MinMax], int]:

@@ -13,12 +13,6 @@ from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.hf.tasks.inputs import Inputs
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-LEVELS = {
-    0: ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
-    1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
-    2: ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
-    99: ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
-}
 # The CUDA provider leaves arithmetic on shapes to the CPU on purpose. These are the real work.
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention", "Softmax", "Normalization", "Quantize", "QLinear")
 
@@ -35,10 +29,11 @@ def require_provider(device: torch.device) -> None:
         )
 
 
-def options(level: int = 0, inter_op_threads: int | None = None) -> Any:
+def options(level: int = 0, inter_op_threads: int | None = None, arena: bool = True) -> Any:
     """It runs as many threads as PyTorch would, so that the two backends compare, and both obey the same limits."""
     chosen = ort.SessionOptions()
-    chosen.graph_optimization_level = LEVELS[level]
+    chosen.graph_optimization_level = ort.GraphOptimizationLevel(level)
+    chosen.enable_cpu_mem_arena = chosen.enable_mem_pattern = arena
     chosen.intra_op_num_threads = torch.get_num_threads()
     chosen.inter_op_num_threads = inter_op_threads or 1
     if chosen.inter_op_num_threads > 1:
@@ -48,21 +43,18 @@ def options(level: int = 0, inter_op_threads: int | None = None) -> Any:
     return chosen
 
 
-def start(model: Path | bytes, chosen: Any, device: torch.device | None = None) -> Any:
+def start(model: Path, chosen: Any, device: torch.device | None = None) -> Any:
     providers: list[Any] = [CPU]
     if device and device.type == "cuda":
         providers.insert(0, (CUDA, {"device_id": device.index or 0, "use_tf32": 0}))
         chosen.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         session = ort.InferenceSession(model, chosen, providers, enable_fallback=0)
-    except MemoryError:
-        raise
     except Exception as error:
-        if "alloc" in str(error):
+        if isinstance(error, MemoryError) or "alloc" in str(error):
             raise
-        name = model if isinstance(model, Path) else "the graph"
         raise PointFailure(
-            f"ONNX Runtime {ort.__version__} cannot load {name}: {cause(error)}. Try another backend.opset or a lower "
+            f"ONNX Runtime {ort.__version__} cannot load {model}: {cause(error)}. Try another backend.opset or a lower "
             "backend.optimization_level; a ready file may need a newer onnxruntime."
         ) from error
     if len(providers) > 1:
