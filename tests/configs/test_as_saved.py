@@ -8,7 +8,7 @@ import pytest
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.overrides import overridden
-from steadybench.compose.source import read_yaml
+from steadybench.compose.yaml_file import read_yaml
 from steadybench.config.values import MOST_LAYERS
 from steadybench.core.errors import ConfigError
 

@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from steadybench.analysis.rows import Row
-from steadybench.compose.cluster import queue_of
-from steadybench.compose.grid import Grid
+from steadybench.compose.grid import Grid, queue_of
 from steadybench.config.launcher import InlineConfig
 from steadybench.core import redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED

@@ -10,9 +10,8 @@ from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.verdict import SIDES, Verdict
 from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
-from steadybench.compose.cluster import queue_of
 from steadybench.compose.composer import Composer
-from steadybench.compose.grid import Grid
+from steadybench.compose.grid import Grid, queue_of
 from steadybench.config.offer import offer_of
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError

@@ -4,9 +4,8 @@ import sys
 
 from steadybench.analysis.rows import Row
 from steadybench.cli.arguments import Parser
-from steadybench.compose.cluster import queue_of
 from steadybench.compose.composer import Composer
-from steadybench.compose.grid import Grid
+from steadybench.compose.grid import Grid, queue_of
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import EXIT_OK
 from steadybench.core.result import Result

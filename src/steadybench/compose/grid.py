@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -13,9 +15,11 @@ from steadybench.compose.yaml_file import placed
 from steadybench.config import optimum_benchmark
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError
+from steadybench.launchers.slurm import Queue
 from steadybench.studies.points import Point
 
 MOST_POINTS = 10_000
+_SUBMITIT = "hydra_plugins.hydra_submitit_launcher."  # it gives the keys, and none of its code runs
 
 
 class Grid(Sequence[Point]):
@@ -109,3 +113,24 @@ class Grid(Sequence[Point]):
             line for line in shown if not line.lstrip("+").startswith(("hydra/launcher", "hydra.launcher", "resume="))
         ]
         return Point(experiment, ["bench", *self.composer.flags, *own], label)
+
+
+def queue_of(grid: Grid) -> Queue | None:
+    """What `hydra/launcher` asks for. None for Hydra's basic launcher, which means this machine's own runner."""
+    target = str(grid.base.hydra["launcher"].get("_target_"))
+    if target.endswith(".BasicLauncher") or grid.base.launcher_ignored:
+        return None
+    if not target.startswith(_SUBMITIT):
+        raise ConfigError(f"{target} is not supported. Valid hydra/launcher: basic, submitit_slurm, submitit_local.")
+    if not grid.sweeping:
+        raise ConfigError("Hydra uses hydra/launcher only in a sweep. Add -m, even for one point.")
+    _launcher_keys(grid, 0, Path())  # a wrong `${…}` is refused before anything is written
+    return Queue(target.endswith("LocalLauncher"), partial(_launcher_keys, grid))
+
+
+def _launcher_keys(grid: Grid, position: int, folder: Path) -> dict[str, Any]:
+    """`hydra.launcher` as one point sees it."""
+    launcher = grid.composer.base(grid.lines(position)).hydra["launcher"]
+    keys = {key: value for key, value in launcher.items() if key != "_target_"}
+    keys["submitit_folder"] = keys["submitit_folder"].replace("${hydra.sweep.dir}", str(folder))
+    return grid.filled_in(position, "hydra/launcher", keys)

@@ -13,6 +13,7 @@ import yaml
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
 from steadybench.compose.internals import Hydra, get_omega_conf_dumper
+from steadybench.compose.search import explained
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError, suggest
 
@@ -50,7 +51,7 @@ def inspect(composer: Composer, options: argparse.Namespace, parser: argparse.Ar
     text = io.StringIO()
     search = composer.search
     hydra = Hydra("bench", search.loader)
-    with search.explained(), redirect_stdout(text):
+    with explained(search), redirect_stdout(text):
         if options.shell_completion:
             hydra.shell_completion(search.primary, options.overrides)
         elif options.hydra_help:

@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.errors import HydraException
 
 from steadybench.compose.internals import MOST_DIGITS, MOST_LEVELS
-from steadybench.compose.spelling import in_free_map, is_plain_integer, is_text_key, is_variable
+from steadybench.compose.yaml_file import in_free_map, is_plain_integer, is_text_key, is_variable
 from steadybench.config.experiment import GROUPS
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError
@@ -37,11 +37,8 @@ def written(value: Any) -> str:
     if isinstance(value, list | tuple | range):
         return "[" + ",".join(map(written, value)) + "]"
     text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    return text if re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII) and not _is_keyword(text) else _quoted(text)
-
-
-def _is_keyword(text: str) -> bool:
-    return text.lower() in ("true", "false", "null", "inf", "nan")
+    is_keyword = text.lower() in ("true", "false", "null", "inf", "nan")
+    return text if re.fullmatch(r"[A-Za-z/][\w./-]*", text, re.ASCII) and not is_keyword else _quoted(text)
 
 
 def parse(parser: OverridesParser, line: str) -> Override:

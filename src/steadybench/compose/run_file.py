@@ -9,19 +9,19 @@ from typing import Any
 from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 
-from steadybench.compose.explain import explained
 from steadybench.compose.overrides import overridden
-from steadybench.compose.source import read_yaml, without_suffix
-from steadybench.compose.yaml_file import place_of, placed
+from steadybench.compose.search import explained, without_suffix
+from steadybench.compose.yaml_file import place_of, placed, read_yaml
 from steadybench.config.run_file import RunFile
+from steadybench.config.values import map_at
 from steadybench.core import redact
 
 
 def read(path: Path, lines: Sequence[str]) -> RunFile:
     """Raises ConfigError."""
     written = read_yaml(path)
-    dataset = written.get("dataset")
-    if isinstance(dataset, dict) and isinstance(name := dataset.get("path"), str) and name:
+    dataset = map_at(written, "dataset")
+    if isinstance(name := dataset.get("path"), str) and name:
         beside = os.path.join(path.parent, name)  # a folder of data, which `read_yaml` cannot tell from a hub name
         dataset["path"] = beside if os.path.isdir(beside) and not os.path.exists(name) else name
     written = overridden(written, lines)

@@ -1,8 +1,13 @@
-"""A YAML file → its nodes, within the limits. Every error names the file and the line."""
+"""The one way to read a user's YAML: within the limits, and as its writer meant it. Every error names the line.
+
+YAML alone often reads something else. A typed key needs little help, since its dataclass converts it. The maps that go
+to a library as they are have no types, and there `do_sample: "false"` would be true.
+"""
 
 import codecs
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -18,10 +23,19 @@ from steadybench.compose.internals import (
     MOST_VALUES,
     get_yaml_loader,
 )
+from steadybench.config.values import canonical_dtype
+from steadybench.core import redact
 from steadybench.core.errors import ConfigError
 
-TAG = "tag:yaml.org,2002:"
+_TAG = "tag:yaml.org,2002:"
 _LONGEST_REFERRING = 4096  # characters in a text that holds `${…}`, which OmegaConf parses slowly
+_ARGUMENTS = re.compile(r"(?!model_config).*_(kwargs|configs?|scaling)|overrides")
+_TEXT = re.compile(
+    r"model|processor|(.*_)?(name|revision|(?<!per_)token|(sub)?dir|path|subfolder|variant|text|prompt|modules)"
+)
+_VARIABLES = ("env", "env_set")
+_READ_FROM = re.compile(r"model|processor|path|python|.*_(path|files?|data)")
+_NUMBERS = (f"{_TAG}int", f"{_TAG}float")
 
 
 def text_of(path: Path) -> str:
@@ -80,15 +94,16 @@ class Loader(get_yaml_loader()):  # type: ignore[misc]
         self._level -= 1
         if isinstance(event, yaml.ScalarEvent) and event.tag:
             node.style = "!"  # its type is stated, so nothing is guessed from its spelling
-        if node.tag == f"{TAG}int" and len(node.value) > MOST_DIGITS:
+        if node.tag == f"{_TAG}int" and len(node.value) > MOST_DIGITS:
             raise _PastLimit(problem=f"{MOST_DIGITS} digits for a number", problem_mark=event.start_mark)
         if isinstance(node, yaml.ScalarNode) and not node.style and re.fullmatch(r"[“„‘].*[”“’]", node.value):  # noqa: RUF001
             raise yaml.MarkedYAMLError(problem="its quotes must be straight ones", problem_mark=event.start_mark)
         return node
 
 
-Loader.add_constructor(f"{TAG}binary", Loader.construct_undefined)  # a config is stored as JSON
-Loader.add_constructor(f"{TAG}value", Loader.construct_yaml_str)  # a lone `=`
+Loader.add_constructor(f"{_TAG}binary", Loader.construct_undefined)  # a config is stored as JSON
+Loader.add_constructor(f"{_TAG}value", Loader.construct_yaml_str)  # a lone `=`
+_UNQUOTED = Loader("")
 
 
 def _explained(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
@@ -112,16 +127,16 @@ def _explained(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
 
 
 @lru_cache(maxsize=256)
-def root_of(path: Path, text: str) -> yaml.MappingNode:
+def _root_of(path: Path, text: str) -> yaml.MappingNode:
     """Hydra asks for each file several times, hence the cache."""
     try:
-        nodes = [node for node in yaml.compose_all(text, Loader) if node.tag != f"{TAG}null"]  # a stray `---` is none
+        nodes = [node for node in yaml.compose_all(text, Loader) if node.tag != f"{_TAG}null"]  # a stray `---` is none
     except yaml.YAMLError as error:
         raise _explained(path, text, error) from None
     if len(nodes) > 1:
         line = nodes[1].start_mark.line + 1
         raise ConfigError(f"{path}, line {line}: a second YAML document starts here. Keep one config in a file.")
-    root = nodes[0] if nodes else yaml.MappingNode(f"{TAG}map", [])
+    root = nodes[0] if nodes else yaml.MappingNode(f"{_TAG}map", [])
     if not isinstance(root, yaml.MappingNode):
         found = "a list" if isinstance(root, yaml.SequenceNode) else "plain text"
         line = root.start_mark.line + 1
@@ -129,8 +144,84 @@ def root_of(path: Path, text: str) -> yaml.MappingNode:
     return root
 
 
-def data_of(path: Path, root: yaml.Node) -> dict[str, Any]:
-    loader = Loader("")
+def is_path_key(key: str) -> bool:
+    """Whether a key of this name may hold a file or folder to read."""
+    return bool(_READ_FROM.fullmatch(key))
+
+
+def in_free_map(keys: Sequence[str]) -> bool:
+    return any(key in (*_VARIABLES, "kwargs") or _ARGUMENTS.fullmatch(key) for key in keys)
+
+
+def is_variable(keys: Sequence[str]) -> bool:
+    """Whether this is the path of an environment variable, whose value is the text as typed, or null to remove it."""
+    return len(keys) > 1 and keys[-2].lstrip("+") in _VARIABLES and keys[0] != "model"
+
+
+def is_text_key(keys: Sequence[str]) -> bool:
+    """Whether the value at this path is text even when it looks like a number: `1.10`, or the commit `0123e45`."""
+    return is_variable(keys) or bool(_TEXT.fullmatch(keys[-1])) or tuple(keys) == ("backend", "version")
+
+
+def is_plain_integer(text: str) -> bool:
+    return bool(re.fullmatch(r"-?[1-9]\d*|0", text))
+
+
+def _beside(text: str, folder: Path) -> str:
+    """A path that leads nowhere from the working folder may lead somewhere from the config's."""
+    there = os.path.join(folder, text)
+    # Any other folder could be a namesake of a hub model.
+    certain = text.startswith(".") or os.path.isfile(there) or os.path.isfile(os.path.join(there, "config.json"))
+    return os.path.normpath(there) if certain and os.path.exists(there) and not os.path.exists(text) else text
+
+
+def _scalar(node: yaml.ScalarNode, keys: tuple[str, ...], folder: Path) -> tuple[str, str]:
+    """The tag and the text."""
+    tag, text, key = node.tag, node.value, keys[-1]
+    is_text = is_text_key(keys)
+    if node.style == "!" or keys[0] == "defaults":
+        return tag, text
+    if is_variable(keys) and tag != f"{_TAG}null":
+        return f"{_TAG}str", os.path.expanduser(text) if text.startswith("~/") else text
+    if text == "None" and not node.style:
+        return f"{_TAG}null", text
+    if any(map(_ARGUMENTS.fullmatch, keys[:-1])):
+        if key.endswith("dtype"):
+            return tag, canonical_dtype(text)
+        unquoted = _UNQUOTED.resolve(yaml.ScalarNode, text, (True, False))
+        if unquoted == f"{_TAG}bool" or (unquoted in _NUMBERS and not is_text):
+            tag = unquoted
+    if (tag in _NUMBERS and is_text and not is_plain_integer(text)) or (tag == f"{_TAG}bool" and keys == ("name",)):
+        return f"{_TAG}str", text
+    if re.fullmatch(r"0\d+", text) and tag == f"{_TAG}int":  # YAML 1.1 would take it for octal
+        return tag, text.lstrip("0") or "0"
+    if key == "factory" and ".py:" in text:
+        file, _, name = text.rpartition(":")
+        return tag, f"{_beside(file, folder)}:{name}"
+    if text.startswith("~/") or (text.startswith("~") and is_path_key(key)):
+        return tag, os.path.expanduser(text) if tag == f"{_TAG}str" else text
+    return tag, _beside(text, folder) if tag == f"{_TAG}str" and text and is_path_key(key) else text
+
+
+def _as_meant(node: yaml.Node, folder: Path, keys: tuple[str, ...] = ()) -> yaml.Node:
+    """A copy of a file's nodes. `folder` holds the file."""
+    if isinstance(node, yaml.ScalarNode):
+        return yaml.ScalarNode(*_scalar(node, keys, folder), node.start_mark)
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [_as_meant(item, folder, keys) for item in node.value], node.start_mark)
+    entries = []
+    for key, value in node.value:
+        path = (*keys, *str(key.value).split("."))  # the keys of `hydra.sweeper.params` are dotted
+        if is_variable(path) and key.tag == f"{_TAG}bool":
+            key = yaml.ScalarNode(f"{_TAG}str", key.value, key.start_mark)
+        entries.append((key, _as_meant(value, folder, path)))
+    return yaml.MappingNode(node.tag, entries, node.start_mark)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A file's map of keys, with `${…}` left as it is. Raises ConfigError with the file, the line and the cause."""
+    path = Path(os.path.expanduser(path))
+    loader, root = Loader(""), _as_meant(_root_of(path, text_of(path)), path.parent)
     try:
         data: dict[str, Any] = loader.construct_document(root)
     except yaml.YAMLError as error:
@@ -138,12 +229,13 @@ def data_of(path: Path, root: yaml.Node) -> dict[str, Any]:
     except (ValueError, KeyError, AttributeError, TypeError):  # a value that is not what its tag says
         line = list(loader.recursive_objects)[-1].start_mark.line + 1
         raise ConfigError(f"{path}, line {line}: this value cannot be read. If it is text, put it in quotes.") from None
+    redact.remember(data)
     return data
 
 
 def place_of(path: Path, key: str) -> str | None:
     """`FILE, line N`, if the file sets this dotted key."""
-    node: yaml.Node = root_of(path, text_of(path))
+    node: yaml.Node = _root_of(path, text_of(path))
     while True:
         entries = node.value if isinstance(node, yaml.MappingNode) else []
         found = next((entry for entry in entries if f"{key}.".startswith(f"{entry[0].value}.")), None)
@@ -156,7 +248,7 @@ def place_of(path: Path, key: str) -> str | None:
 
 def place_in_defaults(path: Path, name: str) -> str | None:
     """`FILE, line N`, if the file's `defaults` list names this config or choice."""
-    lists = [value for key, value in root_of(path, text_of(path)).value if key.value == "defaults"]
+    lists = [value for key, value in _root_of(path, text_of(path)).value if key.value == "defaults"]
     for entry in (entry for found in lists if isinstance(found, yaml.SequenceNode) for entry in found.value):
         named = entry.value[0][1] if isinstance(entry, yaml.MappingNode) else entry
         if str(named.value).rpartition("/")[2] == name:

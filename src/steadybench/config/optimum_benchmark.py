@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from steadybench.config.schema import Group, Notices, not_applicable
-from steadybench.config.values import coerce
+from steadybench.config.values import coerce, map_at
 from steadybench.core.errors import ConfigError
 from steadybench.core.result import Notice
 
@@ -22,6 +22,8 @@ HYDRA_CHOICES: dict[str, dict[str, Any]] = {
     "hydra/hydra_logging/colorlog": {},
     "hydra/launcher/joblib": {"_target_": "", "n_jobs": -1, "prefer": "processes", "backend": None},
 }
+# Why a `hydra/launcher` gives way to the ordinary runner.
+IGNORED_LAUNCHERS = {"joblib": "points run one after another, so that none slows another"}
 
 _PACKAGE = "optimum_benchmark."
 _CHOICES = {
@@ -56,11 +58,6 @@ _OTHER_DEFAULTS = {
 }
 
 
-def ignores_launcher(choice: str | None) -> str | None:
-    """Why this `hydra/launcher` gives way to the ordinary runner, if it does."""
-    return "points run one after another, so that none slows another" if choice == "joblib" else None
-
-
 def why_absent(group: str, name: str) -> str | None:
     """For a choice or a config that was not found, if that tool has it."""
     if name.replace("_", "-") in [lacking.replace("_", "-") for lacking in _LACKING.get(group, ())]:
@@ -90,13 +87,6 @@ def other_defaults(given: set[str]) -> Iterator[str]:
         yield f"this config relies on defaults that are not optimum-benchmark's: {'; '.join(differing)}."
 
 
-def _section(data: Any, path: str) -> dict[str, Any]:
-    """A map that is missing or is none gives an empty one: the dataclasses explain what is wrong with it."""
-    for part in filter(None, path.split(".")):
-        data = data.get(part) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
-
-
 def _is(value: Any, expected: bool | int) -> bool:
     with suppress(ValueError):
         return bool(coerce(value, type(expected)) == expected)
@@ -110,7 +100,7 @@ def _translated(message: str) -> Notice:
 def _targets(data: dict[str, Any], groups: dict[str, type[Group]]) -> Iterator[str]:
     """Replaces each `_target_` of that tool, and yields its group."""
     for group, names in _CHOICES.items():
-        section = _section(data, group)
+        section = map_at(data, group)
         path = str(section.get("_target_"))
         if path.startswith(_PACKAGE):
             name = [*path.split("."), ""][2]
@@ -125,13 +115,13 @@ def _targets(data: dict[str, Any], groups: dict[str, type[Group]]) -> Iterator[s
 def _keys(data: dict[str, Any]) -> Notices:
     for key, newer in _OLDER.items():
         parent, _, last = key.rpartition(".")
-        if last in _section(data, parent):
+        if last in map_at(data, parent):
             raise ConfigError(f"Unknown key {key}. It is from an older optimum-benchmark: rename it to {newer}.", key)
     for key, reason in _UNUSED.items():
         parent, _, last = key.rpartition(".")
-        if _section(data, parent).pop(last, None) not in (None, {}):
+        if map_at(data, parent).pop(last, None) not in (None, {}):
             yield not_applicable(key, reason)
-    backend, launcher = _section(data, "backend"), _section(data, "launcher")
+    backend, launcher = map_at(data, "backend"), map_at(data, "launcher")
     for key in ("inter_op_num_threads", "intra_op_num_threads"):
         if _is(backend.get(key), -1):
             backend[key] = os.cpu_count()
@@ -146,13 +136,13 @@ def _backend_values(backend: dict[str, Any]) -> Notices:
         yield not_applicable("backend.version", "it is a label in optimum-benchmark, and the installed version runs")
     if backend.get("name") != "pytorch":
         return
-    arguments = _section(backend, "model_kwargs")
+    arguments = map_at(backend, "model_kwargs")
     for key in ("device_map", "tp_plan", "quantization_config"):
         if key in arguments and not backend.get(key):
             backend[key] = arguments.pop(key)
     for key in ("load_in_4bit", "load_in_8bit"):
         if key in arguments and arguments.pop(key):
-            backend["quantization_config"] = {key: True, **_section(backend, "quantization_config")}
+            backend["quantization_config"] = {key: True, **map_at(backend, "quantization_config")}
     if backend.get("inter_op_num_threads") != backend.get("intra_op_num_threads"):
         yield _translated(
             "backend.intra_op_num_threads sets the threads inside an operator, as its name says. optimum-benchmark "
@@ -163,7 +153,7 @@ def _backend_values(backend: dict[str, Any]) -> Notices:
 def _scenario_values(scenario: dict[str, Any]) -> Notices:
     if _is(scenario.get("iterations"), 0):  # there: the duration alone decides
         scenario["iterations"] = 1
-    arguments = _section(scenario, "generate_kwargs")
+    arguments = map_at(scenario, "generate_kwargs")
     for key in ("max_length", "min_length"):
         if arguments.pop(key, None) is not None:
             yield not_applicable(f"scenario.generate_kwargs.{key}", "the number of new tokens decides the length")
@@ -195,6 +185,6 @@ def translate(data: dict[str, Any], groups: dict[str, type[Group]]) -> Notices:
     in_its_style = [data.pop(MARK, False), *_targets(data, groups)]
     yield from _keys(data)
     if any(in_its_style):
-        yield from _backend_values(_section(data, "backend"))
-        yield from _scenario_values(_section(data, "scenario"))
-        yield from _launcher_values(_section(data, "launcher"))
+        yield from _backend_values(map_at(data, "backend"))
+        yield from _scenario_values(map_at(data, "scenario"))
+        yield from _launcher_values(map_at(data, "launcher"))

@@ -55,6 +55,13 @@ def _as(value: Any, kind: Any) -> Any:
     raise ValueError(value)
 
 
+def map_at(data: Any, path: str) -> dict[str, Any]:
+    """A map that is missing or is none gives an empty one: the dataclasses explain what is wrong with it."""
+    for part in filter(None, path.split(".")):
+        data = data.get(part) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     """A parser that takes a choice in any letter case and returns it as listed."""
     by_lower = {choice.lower(): choice for choice in choices}
