@@ -11,7 +11,7 @@ from support.nodes import side_by_side, two_nodes
 
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.pytorch.deepspeed import DeepSpeed
-from steadybench.system import shared_memory
+from steadybench.system import memory
 
 JOBS = "support.rank_jobs"
 TP = ("launcher=torchrun", "backend.tp_plan=auto")
@@ -30,7 +30,7 @@ def wide_llama(tmp_path_factory):
 
 
 def files_of(pids):
-    return [name for name in os.listdir(shared_memory.FOLDER) if any(str(pid) in name for pid in pids)]
+    return [name for name in os.listdir(memory.SHARED) if any(str(pid) in name for pid in pids)]
 
 
 @pytest.mark.parametrize("split", [TP, pytest.param(("launcher=torchrun", DEEPSPEED), marks=needs_deepspeed)])
@@ -41,7 +41,7 @@ def test_two_ranks_give_the_whole_models_output_from_part_of_its_weights(start, 
             return [worker.ask(f"{JOBS}.{job}") for job in ("start", "logits", "tokens", "stored_bytes", "finish")]
 
     _, [logits], [tokens], [stored], [whole] = observe()
-    before = set(os.listdir(shared_memory.FOLDER))
+    before = set(os.listdir(memory.SHARED))
     seen, split_logits, split_tokens, split_stored, ranks = observe(*split)
     assert split_tokens == [tokens, tokens]
     torch.testing.assert_close(torch.tensor(split_logits), torch.tensor([logits, logits]), atol=1e-5, rtol=1e-4)
@@ -54,7 +54,7 @@ def test_two_ranks_give_the_whole_models_output_from_part_of_its_weights(start, 
         assert rank["effective"]["dtype"] == "float32"
     assert (whole["effective"]["sharded_modules"], whole["effective"]["deepspeed"]) == (0, False)
     assert not any(psutil.pid_exists(rank["pid"]) for rank in seen)
-    assert not [name for name in set(os.listdir(shared_memory.FOLDER)) - before if "deepspeed" in name]
+    assert not [name for name in set(os.listdir(memory.SHARED)) - before if "deepspeed" in name]
 
 
 def test_heads_that_do_not_divide_are_refused(bench, llama):
@@ -98,7 +98,7 @@ def test_a_missing_deepspeed_names_the_extra(live, llama, monkeypatch):
 
 def test_a_killed_workers_shared_memory_is_removed(start, known):
     with start(*known) as worker:
-        (shared_memory.FOLDER / f"buffer_{shared_memory.mark([worker.pid])}_0").touch()
+        (memory.SHARED / f"buffer_{memory.mark([worker.pid])}_0").touch()
         assert files_of([worker.pid])
         worker.close(gently=False)
     assert not files_of([worker.pid])

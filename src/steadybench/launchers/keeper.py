@@ -19,7 +19,7 @@ from typing import NoReturn
 from steadybench.launchers import worker
 from steadybench.launchers.channel import Channel
 from steadybench.launchers.interpreter import BOOT
-from steadybench.system import cgroup, processes, shared_memory
+from steadybench.system import cgroup, cpu, memory
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _RESERVE = 128 * 2**20  # the most that a worker may gain between two looks at the group's memory
@@ -59,7 +59,7 @@ def keep(channel_fd: int, lifeline_fd: int) -> NoReturn:
         os.kill(pid, signal.SIGKILL)
         status = os.waitpid(pid, 0)[1]
     _kill_orphans()
-    shared_memory.sweep(pid)
+    memory.sweep(pid)
     lifeline.send({"exit": STOPPED_FOR_MEMORY if starved else os.waitstatus_to_exitcode(status)})
     os._exit(0)
 
@@ -117,6 +117,6 @@ def _kill_orphans() -> None:
     with suppress(ChildProcessError):
         while True:
             os.waitpid(-1, os.WNOHANG)  # raises once there is no child at all
-            for child in [process.pid for process in processes.running() if process.parent == os.getpid()]:
+            for child in [process.pid for process in cpu.processes() if process.parent == os.getpid()]:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)

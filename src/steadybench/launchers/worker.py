@@ -25,8 +25,7 @@ from steadybench.launchers.channel import Channel
 from steadybench.measure.engine import Subject
 from steadybench.measure.own_code import their_traceback
 from steadybench.measure.session import Progress, Session, Stage
-from steadybench.system import cpu, environment
-from steadybench.system.processes import own_memory
+from steadybench.system import cpu, environment, memory
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|(can(no|')t|failed to) allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED", re.I
@@ -91,7 +90,7 @@ class _MemoryLimit:
     """
 
     def __init__(self, limit: int, abandon: Callable[[PointFailure], None]) -> None:
-        if not own_memory("VmHWM"):
+        if not memory.own_memory("VmHWM"):
             raise Unsupported("launcher.memory_limit needs Linux's record of a process's peak memory. Remove the key.")
         self._limit = limit
         self._phase = "starting"
@@ -107,7 +106,7 @@ class _MemoryLimit:
         )
 
     def check(self) -> None:
-        if (peak := own_memory("VmHWM")) > self._limit:
+        if (peak := memory.own_memory("VmHWM")) > self._limit:
             raise self._failure(f"reached {peak / 2**20:.0f} MiB of resident memory, past")
 
     def enter(self, event: Progress) -> None:
@@ -139,7 +138,7 @@ class _MemoryLimit:
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_initialized():
             return  # CUDA reserves address space on a scale of its own
-        cap = own_memory("VmData") + 2 * self._limit + _RESERVED_BY_A_THREAD * len(cpu.allowed_cores())
+        cap = memory.own_memory("VmData") + 2 * self._limit + _RESERVED_BY_A_THREAD * len(cpu.allowed_cores())
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if cap < (sys.maxsize if soft == resource.RLIM_INFINITY else soft):
             resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))

@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from steadybench.system import glibc
-from steadybench.system.processes import own_memory
+from steadybench.system import memory
 
 CLEAR_REFS = Path("/proc/self/clear_refs")
 _PROBE_BYTES = 8 * 2**20
@@ -73,7 +72,7 @@ class Readings:
 
 
 def _status(name: str) -> int:
-    if size := own_memory(name):
+    if size := memory.own_memory(name):
         return size
     raise Unavailable("this system does not report a process's resident memory as Linux does")
 
@@ -99,7 +98,7 @@ class ResidentPeak(Meter):
 
     def stop(self) -> int:
         rough = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return own_memory("VmHWM") or rough
+        return memory.own_memory("VmHWM") or rough
 
 
 class ResidentGrowth(Meter):
@@ -115,7 +114,7 @@ class ResidentGrowth(Meter):
         if not self._is_checked:
             self._is_checked = True
             self._check_allocator()
-        glibc.trim()
+        memory.trim()
         _reset_resident_peak()
         self._before = _status("VmRSS")
 
@@ -124,7 +123,7 @@ class ResidentGrowth(Meter):
 
     def _check_allocator(self) -> None:
         if self._owns_process:
-            glibc.give_back_at_once()
+            memory.give_back_at_once()
         for _ in range(2):  # the second goes unseen under an allocator that never gives memory back
             self.start()
             bytearray(b"x") * _PROBE_BYTES

@@ -14,8 +14,8 @@ from steadybench.core.result import Rank
 from steadybench.measure import outputs
 from steadybench.measure.scenario import TimedScenario
 from steadybench.measure.session import Progress, Session
-from steadybench.system import processes
 from steadybench.system.cpu import CpuWatch
+from steadybench.system.memory import own_memory
 
 # All sides go on warming alike during the turns, and the median over the turns ignores the early ones.
 _WARMUP_CALLS = 2
@@ -61,7 +61,7 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
         "pid": os.getpid(),
         "pids": scenario.engine.pids(),
         "call": min([scenario.first_call["latency"], *scenario.warmup]),
-        "held": max(processes.own_memory("RssAnon"), weights or 0),
+        "held": max(own_memory("RssAnon"), weights or 0),
     }
 
 

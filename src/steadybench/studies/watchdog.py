@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.channel import alarmed
 from steadybench.measure.session import Progress, Stage
-from steadybench.system import processes
+from steadybench.system import cpu
 
 _SLOWDOWN = 20  # a step that has been timed before may take this many times as long
 _FIRST_TIME = 8  # in units of `patience`: a step that keeps working, and has never been timed,
@@ -19,7 +19,7 @@ _IDLE_TICKS = 2
 def cpu_ticks(pids: Collection[int]) -> int | None:
     """The CPU time of these processes and all below them, such as a compiler. None where the system does not tell."""
     children, ticks = defaultdict(list), {}
-    for process in processes.running():
+    for process in cpu.processes():
         children[process.parent].append(process.pid)
         ticks[process.pid] = process.ticks
     family = [pid for pid in pids if pid in ticks]

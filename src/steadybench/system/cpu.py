@@ -5,8 +5,10 @@ import platform
 import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadybench.core.result import CpuUse
 from steadybench.system import cgroup
@@ -50,6 +52,20 @@ def describe() -> dict[str, Any]:
         "cgroup_quota": quota,
         "available_cores": min(len(cores), quota or len(cores)),
     }
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    ticks: int  # of CPU time, with that of the children which it has waited for
+
+
+def processes() -> Iterator[Process]:
+    """All that Linux lists. Elsewhere there are none."""
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            fields = stat.read_bytes().rpartition(b")")[2].split()
+            yield Process(int(stat.parent.name), int(fields[1]), sum(map(int, fields[11:15])))
 
 
 def _busy_and_stolen(cores: list[int]) -> tuple[float | None, float | None]:

@@ -17,7 +17,7 @@ from steadybench.core import swap
 from steadybench.core.errors import PointFailure, Unsupported, missing_package, suggest
 from steadybench.engines.pytorch.parallel import Splitting
 from steadybench.measure.session import Progress, Session
-from steadybench.system import shared_memory
+from steadybench.system import memory
 
 _ARGUMENTS = "backend.deepspeed_inference_config"
 _GPU_ONLY = ("replace_with_kernel_inject", "enable_cuda_graph", "use_triton")
@@ -39,7 +39,7 @@ def _join(session: Session, library: Any, device: torch.device) -> None:
         library.init_distributed("nccl")
         return
     size = dist.get_world_size()
-    free = shutil.disk_usage(shared_memory.FOLDER).free if shared_memory.FOLDER.is_dir() else 0
+    free = shutil.disk_usage(memory.SHARED).free if memory.SHARED.is_dir() else 0
     ranks: list[Any] = [None] * size
     dist.all_gather_object(ranks, (os.getpid(), free))
     pids, room = zip(*ranks, strict=True)
@@ -51,14 +51,14 @@ def _join(session: Session, library: Any, device: torch.device) -> None:
         if one_node:
             session.warn(
                 "deepspeed_without_shm",
-                f"DeepSpeed needs {size * _BYTES_A_RANK // 2**20} MiB free in {shared_memory.FOLDER}, so its ranks "
+                f"DeepSpeed needs {size * _BYTES_A_RANK // 2**20} MiB free in {memory.SHARED}, so its ranks "
                 "talked over gloo, which is slower. Make that folder larger (in Docker, with --shm-size).",
             )
     # It names its files after MASTER_ADDR, and never removes them.
-    with swap.items(os.environ, {"MASTER_ADDR": shared_memory.mark(pids)}):
+    with swap.items(os.environ, {"MASTER_ADDR": memory.mark(pids)}):
         library.init_distributed("gloo")
     dist.barrier()  # every rank has mapped them, so they need no name any longer
-    shared_memory.sweep(os.getpid())
+    memory.sweep(os.getpid())
 
 
 def _build_operator(session: Session) -> None:
