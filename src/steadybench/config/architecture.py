@@ -1,8 +1,9 @@
 """What the models that are built from their shape share."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from steadybench.config.model import ModelConfig
 from steadybench.config.pytorch import PyTorchConfig
@@ -22,13 +23,11 @@ _NOT_THE_MODEL = {
     "z_loss_coefficient": "it is a part of training",
     "_attn_implementation": "backend.attn_implementation chooses the attention",
 }
+token = rule(
+    lambda value: min(value if isinstance(value, list) else [value], default=-1) >= 0,
+    "A token's number is 0 or more. Use null for none.",
+)
 _chosen = rule(bool, "It can only be true. For random weights, remove it or set it to null.")
-
-
-def token(value: int | list[int]) -> int | list[int]:
-    if min(value if isinstance(value, list) else [value], default=-1) < 0:
-        raise ValueError("A token's number is 0 or more. Use null for none.")
-    return value
 
 
 def flag(name: str) -> Any:
@@ -39,8 +38,6 @@ def flag(name: str) -> Any:
 @dataclass(kw_only=True)
 class InitMethod(Section):
     """Where the weights come from. Set one key; with none, they are random with `initializer_range` as their std."""
-
-    prefix: ClassVar[str] = "model.init_method."
 
     std: float | None = option(
         None, "Normal with this std. The attention output and MLP down projections use std ÷ √(2 × layers).", positive
@@ -63,6 +60,8 @@ class InitMethod(Section):
 class ArchitectureConfig(ModelConfig):
     """The keys have nanotron's names."""
 
+    left_out = cast(tuple[str, ...], ())  # the keys that were given, and do not describe the model
+
     hidden_size: int
     intermediate_size: int | None
     num_hidden_layers: int
@@ -74,8 +73,10 @@ class ArchitectureConfig(ModelConfig):
     is_using_mup: bool | None = option(None, "Derived: whether `init_method` is spectral muP.", implied=False)
 
     @classmethod
-    def own_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in data.items() if key not in _NOT_THE_MODEL}
+    def of_keys(cls, data: Mapping[str, Any]) -> Self:
+        built = super().of_keys({key: value for key, value in data.items() if key not in _NOT_THE_MODEL})
+        built.left_out = tuple(filter(data.get, _NOT_THE_MODEL))
+        return built
 
     @property
     def head_size(self) -> int:
@@ -97,7 +98,7 @@ class ArchitectureConfig(ModelConfig):
         self.is_using_mup = mup
         if self.changed("initializer_range") and (given := self.init_method.changed()):
             yield not_applicable("model.initializer_range", f"model.init_method.{given[0]} decides the weights")
-        for key in filter(self.given.get, _NOT_THE_MODEL):
+        for key in self.left_out:
             yield not_applicable(f"model.{key}", _NOT_THE_MODEL[key])
 
     def check_heads(self, key: str, key_value_heads: int, rotary: bool = True) -> None:

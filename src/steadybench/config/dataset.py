@@ -69,8 +69,6 @@ def local_path(value: str) -> str:
 class DataKeys(Section):
     """The columns that hold the model's input. Usual names, such as `text` or `tokens`, are found without them."""
 
-    prefix: ClassVar[str] = "scenario.dataset.data_keys."
-
     primary: str | None = option(None, "The text, the words, the question or the image.")
     secondary: str | None = option(None, "The second text of a pair, or the context of a question.")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.scenario import ScenarioConfig, refuse_random_weights
 from steadybench.config.schema import Notices, Role, count, not_applicable, option
-from steadybench.config.values import at_least, one_of
+from steadybench.config.values import at_least, distinct, one_of
 from steadybench.core.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -37,12 +37,7 @@ _SEVERAL = {
     "squad_v2": ("f1", "exact_match"),
 }
 _metric = one_of(*dict.fromkeys(name for names in FITTING.values() for name in names))
-
-
-def _metrics(names: list[str]) -> list[str]:
-    if not names:
-        raise ValueError("Name at least one, such as accuracy.")
-    return list(dict.fromkeys(map(_metric, names)))
+_metrics = distinct(_metric, "Name at least one, such as accuracy.")
 
 
 def kind_of(task: str, is_regression: bool | None) -> str:

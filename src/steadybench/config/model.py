@@ -32,32 +32,14 @@ class ModelConfig(Group):
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
-        if not isinstance(data, Mapping):
-            return super().from_dict(data)
-        data = cls._chosen_by_flag(dict(data))
-        built = super().from_dict(cls._locate(str(data.get("_target_") or PretrainedConfig._target_)).own_keys(data))
-        built.given = data
-        return built
-
-    @classmethod
-    def _chosen_by_flag(cls, data: dict[str, Any]) -> dict[str, Any]:
         """A block from nanotron says which architecture it is, so its file need not choose one."""
         unchosen = PretrainedConfig.defaults()
-        if data.get("_target_", unchosen["_target_"]) == unchosen["_target_"]:
+        if isinstance(data, Mapping) and data.get("_target_", unchosen["_target_"]) == unchosen["_target_"]:
             for choice in cls.choices():
                 if data.get(f"is_{choice.name}_config"):
                     kept = {key: value for key, value in data.items() if (key, value) not in unchosen.items()}
-                    return kept | {"_target_": choice._target_}
-        return data
-
-    @classmethod
-    def own_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """What was given, under the names of this choice's fields."""
-        return data
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.given: dict[str, Any] = {}  # before `own_keys`
+                    return super().from_dict(kept | {"_target_": choice._target_})
+        return super().from_dict(data)
 
     def random_because(self, experiment: "Experiment") -> str | None:
         """The setting that makes the weights random, and so the outputs meaningless; None if they are trained."""

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from steadybench.config.dataset import DataKeys, DatasetConfig
+from steadybench.config.dataset import DatasetConfig
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.quantization import QuantizationConfig
 from steadybench.config.schema import Notices, Section, count, option
-from steadybench.config.values import fraction, one_of, rule
+from steadybench.config.values import distinct, fraction, one_of, rule
 from steadybench.core.errors import Unsupported, suggest
 
 if TYPE_CHECKING:
@@ -26,16 +26,11 @@ _ONLY_FOR = {
     "calibration_moving_average": "minmax",
     "calibration_moving_average_constant": "minmax",
 }
+_operators = distinct(one_of(*OPERATORS), f"Name at least one. {suggest('', OPERATORS)}")
 _percentile = rule(
     lambda value: 50 <= value <= 100,
     "It is the percentage of values that stay inside the range: from 50 to 100, such as 99.999.",
 )
-
-
-def _operators(names: list[str]) -> list[str]:
-    if not names:
-        raise ValueError(f"Name at least one. {suggest('', OPERATORS)}")
-    return list(dict.fromkeys(map(one_of(*OPERATORS), names)))
 
 
 def _exclusions(names: list[str]) -> list[str]:
@@ -45,8 +40,6 @@ def _exclusions(names: list[str]) -> list[str]:
 @dataclass(kw_only=True)
 class Calibration(Section):
     """How the range of each activation is found."""
-
-    prefix: ClassVar[str] = "quantization.calibration."
 
     method: str = option("minmax", "`minmax`, `percentile` or `entropy`.", one_of("minmax", "percentile", "entropy"))
     num_calibration_samples: int = count(100, "Examples from `dataset.calibration_split`.")
@@ -73,22 +66,6 @@ class Calibration(Section):
         if not self.calibration_moving_average:
             because = "calibration_moving_average is not set"
             yield from self.unused("calibration_moving_average_constant", because=because)
-
-
-@dataclass(kw_only=True)
-class CalibrationKeys(DataKeys):
-    """The columns that hold the model's input."""
-
-    prefix: ClassVar[str] = "quantization.dataset.data_keys."
-
-
-@dataclass(kw_only=True)
-class CalibrationData(DatasetConfig):
-    """The examples to calibrate on. While `path` is unset, `scenario.dataset` gives the keys that are unset here."""
-
-    prefix: ClassVar[str] = "quantization.dataset."
-
-    data_keys: CalibrationKeys = option(CalibrationKeys, "The input columns; see below.")
 
 
 @dataclass(kw_only=True)
@@ -147,7 +124,10 @@ class OnnxStatic(OnnxQuantization):
     name: str = "onnx_static"
 
     calibration: Calibration = option(Calibration, "How the ranges are found; see below.")
-    dataset: CalibrationData = option(CalibrationData, "The examples to calibrate on; see below.")
+    dataset: DatasetConfig = option(
+        DatasetConfig,
+        "The examples to calibrate on. While `path` is unset, `scenario.dataset` gives the keys that are unset here.",
+    )
 
     def examples(self, experiment: "Experiment") -> DatasetConfig:
         """The data set to calibrate on."""

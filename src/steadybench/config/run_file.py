@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from steadybench.config.backend import BackendConfig
-from steadybench.config.dataset import DataKeys, DatasetConfig
+from steadybench.config.dataset import DatasetConfig
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.experiment import Experiment
 from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.onnx_quantization import Calibration, OnnxQuantization
 from steadybench.config.schema import Notices, Section, count, default_of, not_applicable, option
-from steadybench.config.values import at_least, one_of, rule
+from steadybench.config.values import at_least, distinct, one_of, rule
 from steadybench.core.errors import ConfigError
 from steadybench.core.result import Notice
 
@@ -25,6 +25,8 @@ _REQUIRED = {
     "dataset.path": "a hub name, a folder or one file",
     "metrics": "a list such as [accuracy]",
 }
+_SIZES = "Give one or more whole numbers from 1, such as [1,8]."
+_sizes = distinct(rule(lambda size: size >= 1, _SIZES), _SIZES)
 _no_training = rule(
     lambda value: not value, "Quantization-aware training is not supported: a model is quantized as it is. Set false."
 )
@@ -40,12 +42,6 @@ def _as_in(section: type[Section], key: str) -> tuple[Callable[[], Any], str, An
     return lambda: default_of(item), item.metadata["doc"], item.metadata["parse"]
 
 
-def _sizes(values: list[int]) -> list[int]:
-    if not values or min(values) < 1:
-        raise ValueError("Give one or more whole numbers from 1, such as [1,8].")
-    return list(dict.fromkeys(values))
-
-
 def _cpu(value: str) -> str:
     if value.lower() != "cpu":
         raise ValueError("ONNX Runtime's int8 operators run on the CPU alone. Use cpu.")
@@ -56,8 +52,6 @@ def _cpu(value: str) -> str:
 class TaskArgs(Section):
     """What the task's name leaves open."""
 
-    prefix: ClassVar[str] = "task_args."
-
     is_regression: bool | None = option(None, "Whether the labels are numbers. Required for text classification.")
 
 
@@ -65,40 +59,13 @@ class TaskArgs(Section):
 class FrameworkArgs(Section):
     """How the optimized model is exported and run."""
 
-    prefix: ClassVar[str] = "framework_args."
-
     opset: int = option(*_as_in(OnnxRuntimeConfig, "opset"))
     optimization_level: int = option(*_as_in(OnnxRuntimeConfig, "optimization_level"))
 
 
 @dataclass(kw_only=True)
-class RunCalibration(Calibration):
-    """How static quantization finds the range of each activation."""
-
-    prefix: ClassVar[str] = "calibration."
-
-
-@dataclass(kw_only=True)
-class RunKeys(DataKeys):
-    """The columns that hold the model's input."""
-
-    prefix: ClassVar[str] = "dataset.data_keys."
-
-
-@dataclass(kw_only=True)
-class RunData(DatasetConfig):
-    """The examples to score and to calibrate on. A relative `path` is looked for here, then beside the run file."""
-
-    prefix: ClassVar[str] = "dataset."
-
-    data_keys: RunKeys = option(RunKeys, "The input columns; see below.")
-
-
-@dataclass(kw_only=True)
 class TimeArgs(Section):
     """How long each batch size and length is timed."""
-
-    prefix: ClassVar[str] = "time_benchmark_args."
 
     duration: float = option(30.0, "Seconds of timed calls for each side, shared among the trials.", at_least(0))
     warmup_runs: int = option(10, "Untimed calls in each process, after its first call.", at_least(0))
@@ -126,8 +93,11 @@ class RunFile(Section):
     per_channel: bool = option(*_as_in(OnnxQuantization, "per_channel"))
     reduce_range: bool | None = option(*_as_in(OnnxQuantization, "reduce_range"))
     aware_training: bool = option(False, "True is refused.", _no_training)
-    calibration: RunCalibration = option(RunCalibration, "See below.")
-    dataset: RunData = option(RunData, "Required; see below.")
+    calibration: Calibration = option(Calibration, "For static quantization; see below.")
+    dataset: DatasetConfig = option(
+        DatasetConfig,
+        "Required. To score and calibrate on. A relative `path` is looked for here, then beside the file.",
+    )
     metrics: list[str] | None = option(
         None,
         "Required. Such as `accuracy`, `f1`, `mse`, `seqeval` or `squad`.",

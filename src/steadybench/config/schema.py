@@ -87,6 +87,12 @@ def agreed(key: str, value: Any, other_key: str, other: Any) -> Any:
     return other if value is None else value
 
 
+@cache
+def _under(prefix: str, section: Any) -> Any:
+    """One section, such as a data set, may stand in several places. Its messages name the place that the user wrote."""
+    return section if section.prefix == prefix else type(section.__name__, (section,), {"prefix": prefix})
+
+
 _hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 _field_names: Callable[[Any], list[str]] = cache(lambda cls: [item.name for item in fields(cls)])
 
@@ -95,7 +101,7 @@ _field_names: Callable[[Any], list[str]] = cache(lambda cls: [item.name for item
 class Section:
     """A block of options. Values are checked one by one when it is built, and together by `resolve`."""
 
-    prefix: ClassVar[str] = ""
+    prefix: ClassVar[str] = ""  # of its dotted keys; a section inside another gets it from its place there
     lists: ClassVar[tuple[str, ...]] = ()  # the keys where one value stands for a list of one
 
     def __post_init__(self) -> None:
@@ -130,7 +136,10 @@ class Section:
         if cls.role(name) is Role.SECRET:
             redact.declare(name, value)
         if isinstance(hint, type) and issubclass(hint, Section):
-            return value if isinstance(value, hint) else hint.from_dict({} if value is None else value)
+            hint = _under(f"{cls.prefix}{name}.", hint)
+            if isinstance(value, hint):
+                return value
+            return hint.from_dict({} if value is None else vars(value) if isinstance(value, Section) else value)
         if name in cls.lists and isinstance(value, str | int):
             value = [value]
         return checked(cls.prefix + name, value, hint, parse)
@@ -153,8 +162,10 @@ class Section:
 
     def changed(self, *names: str) -> list[str]:
         """Those of the named keys, or of all keys, that are not at their default."""
-        specs = self.__dataclass_fields__
-        return [name for name in names or self.key_names() if getattr(self, name) != default_of(specs[name])]
+        return [name for name in names or self.key_names() if self._is_changed(name, getattr(self, name))]
+
+    def _is_changed(self, name: str, value: Any) -> object:
+        return value.changed() if isinstance(value, Section) else value != default_of(self.__dataclass_fields__[name])
 
     def unused(self, *names: str, because: str) -> Notices:
         """A note for each of the named keys that is set."""

@@ -1,7 +1,8 @@
 """Starcoder2, from its shape."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from steadybench.config.architecture import ArchitectureConfig, flag, token
 from steadybench.config.schema import Notices, count, not_applicable, option
@@ -70,8 +71,8 @@ class Starcoder2Config(ArchitectureConfig):
         return self.__getattribute__(_OTHER_NAMES.get(name, name))
 
     @classmethod
-    def own_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
-        keys, defaults = super().own_keys(data), cls.defaults()
+    def of_keys(cls, data: Mapping[str, Any]) -> Self:
+        keys, defaults = dict(data), cls.defaults()
         for other, key in _OTHER_NAMES.items():
             if other in keys:
                 if keys.get(key, defaults[key]) not in (defaults[key], keys[other]):
@@ -80,7 +81,7 @@ class Starcoder2Config(ArchitectureConfig):
                         f"Set model.{key} alone."
                     )
                 keys[key] = keys.pop(other)
-        return keys
+        return super().of_keys(keys)
 
     @property
     def key_value_heads(self) -> int:

@@ -74,6 +74,11 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def distinct(parse: Callable[[Any], Any], advice: str) -> Callable[[list[Any]], list[Any]]:
+    """A parser for a list, which drops repeats. An empty one is refused with `advice`."""
+    return lambda items: list(dict.fromkeys(map(parse, rule(bool, advice)(items))))
+
+
 def canonical_dtype(value: str) -> str:
     name = value.lower().removeprefix("torch.")
     return name if name in _DTYPES.values() else _DTYPES.get(name, value)

@@ -43,7 +43,7 @@ def _blocks(heading: str, section: type[Section], homes: dict[str, str]) -> Iter
         default = default_of(item) if item.metadata["implied"] is MISSING else item.metadata["implied"]
         row = _row(item, default)
         if isinstance(default, Section):
-            nested.append(default)
+            nested.append(section.read(item.name, default))
         elif row in homes:
             shared[homes[row]].append(f"`{item.name}`")
             continue

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from steadybench.config.model import PretrainedConfig
 from steadybench.engines.pytorch.step import Step
 from steadybench.hf.models import internals
 
@@ -49,7 +50,8 @@ class Decoding(Step):
 
     def _tell_who_chose(self, settings: dict[str, Any]) -> None:
         asked = {*self.engine.workload.kwargs, *self.config.changed("cache_implementation")}
-        of_model = self.session.experiment.model.given.get("overrides", {}) | self.config.model_kwargs
+        model = self.session.experiment.model
+        of_model = (model.overrides if isinstance(model, PretrainedConfig) else {}) | self.config.model_kwargs
         if "use_cache" in of_model and "use_cache" not in asked:
             asked.add("use_cache")
             if (used := settings.get("use_cache", True)) != of_model["use_cache"]:
