@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NotRequired, Required, Self, TypedDict
 
+from steadybench.core import redact
 from steadybench.core.errors import StoreError
 
 SCHEMA_VERSION = 1
@@ -235,6 +236,22 @@ def require_whole(trials: list[Trial]) -> None:
             raise StoreError("it is damaged: a call or a token took no time")
 
 
+def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    """The first release knew fewer secrets, and stored the others in clear."""
+    settings = record.get("settings", {})
+    given = [settings, record.get("environment", {}).get("variables")]
+    if set(redact.secrets_in(given)) <= {redact.MASK}:
+        return record
+    redact.remember(given)
+    masked: dict[str, Any] = redact.scrubbed(record)
+    command = list(map(redact.scrub_override, record.get("command", ())))
+    return masked | {
+        "config": redact.redacted(record["config"]),
+        "settings": redact.redacted(settings),
+        "command": command,
+    }
+
+
 @dataclass(kw_only=True)
 class Result:
     """One point, as in `result.json`. `path` is the file that it was read from or written to."""
@@ -275,7 +292,7 @@ class Result:
         known = {item.name: data[item.name] for item in fields(cls) if item.name in data and item.name != "path"}
         require_shape(dict.fromkeys(("effective", "warnings", "metrics", "trials")) | known, cls)
         require_shape(known["config"], _Groups, "config")
-        result = cls(**known, path=path)
+        result = cls(**_without_secrets(known), path=path)
         require_whole(result.trials)
         if (result.error is not None or not result.ok) and "message" not in (result.error or {}):
             raise StoreError("it is damaged: its error has no message")

@@ -10,6 +10,7 @@ from typing import Any
 from steadybench.analysis.rows import grouped
 from steadybench.analysis.verdicts.rule import TOTAL
 from steadybench.analysis.verdicts.verdict import PAGE, SIDES, Comparison, Reading, Remark, Scale, Verdict
+from steadybench.core import redact
 from steadybench.core.metrics import SHARES, definition, is_score
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -152,12 +153,15 @@ def describe(verdict: Verdict, counted: str, stored: str = "") -> Document:
     points |= {remark.point for remark in verdict.warnings} - {""}
     report: Document = [
         _headline(verdict, stored or verdict.verdict),
-        Line(verdict.baseline or "no overrides", tag="baseline"),
-        Line(verdict.candidate or "no overrides", tag="candidate"),
+        Line(redact.scrub_override(verdict.baseline) or "no overrides", tag="baseline"),
+        Line(redact.scrub_override(verdict.candidate) or "no overrides", tag="candidate"),
     ]
     if verdict.comparisons:
         report += [Line(), _table(verdict, counted, several)]
-    differences = ((d.point, (d.key, *_cells(d.baseline, d.candidate))) for d in verdict.differences)
+    # A verdict of the first release may hold secrets that it did not know.
+    differences = (
+        (d.point, (d.key, *_cells(*redact.redacted([d.baseline, d.candidate], key=d.key)))) for d in verdict.differences
+    )
     if rows := [[key + where, old, new] for where, (key, old, new) in _once(differences, points)]:
         report += [Line(), Table(["What differs", "Baseline", "Candidate"], "lll", rows)]
     remarks = [
