@@ -68,3 +68,14 @@ def test_the_report_of_a_stored_verdict_does_not_show_them(bench, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     page = page_of(bench, path, tmp_path / "r.html")
     assert "PGPASSWORD" in page and SECRET not in page
+
+
+def test_compare_pairs_them_with_todays_results_of_the_same_settings(bench, tmp_path):
+    for mode in ("a", "b"):  # so that `launcher.env` alone tells the points apart
+        save_in_clear(tmp_path / "old", {"PGPASSWORD": SECRET}, MODE=mode)
+        save_point(tmp_path / "new", 0.01, trials=3, launcher={"env": {"MODE": mode, "PGPASSWORD": SECRET}})
+    redact._seen.clear()
+    bench("compare", tmp_path / "old", tmp_path / "new", "--json", tmp_path / "v.json")
+    verdict = json.loads((tmp_path / "v.json").read_text())
+    assert sorted(point["point"] for point in verdict["points"]) == ["launcher.env.MODE=a", "launcher.env.MODE=b"]
+    assert not verdict["failures"] and not verdict["differences"]

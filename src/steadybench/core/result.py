@@ -243,6 +243,12 @@ def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
     if set(redact.secrets_in(given)) <= {redact.MASK}:
         return record
     redact.remember(given)
+    # A secret is no part of a point's name. A setting that was stored as the mask has only the shape of one.
+    settings = {
+        key: value
+        for key, value in settings.items()
+        if value == redact.MASK or not redact.is_secret(key.rpartition(".")[2], value)
+    }
     masked: dict[str, Any] = redact.scrubbed(record)
     command = list(map(redact.scrub_override, record.get("command", ())))
     return masked | {
