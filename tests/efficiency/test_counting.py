@@ -5,7 +5,7 @@ import torch
 from support import sizes, zoo
 
 from steadybench.engines.pytorch import dynamo
-from steadybench.engines.pytorch.efficiency import counter
+from steadybench.engines.pytorch.work import WorkCounter
 
 SHAPES = ("scenario.input_shapes.batch_size=2", "scenario.input_shapes.sequence_length=100")
 FORWARD = (*SHAPES, "scenario.method=forward")
@@ -85,7 +85,7 @@ def test_a_compiled_model_is_counted_without_compiling_again(live, gqa):
 
 
 def test_inference_mode_hides_nothing():
-    with torch.inference_mode(), counter.WorkCounter([]) as counting:
+    with torch.inference_mode(), WorkCounter([]) as counting:
         torch.nn.functional.linear(torch.ones(3, 5), torch.ones(7, 5))
     assert counting.tally.flops.total() == 2 * 3 * 5 * 7 and not counting.obstacle
 

@@ -5,7 +5,9 @@ import torch
 import transformers
 from support import sizes, zoo
 
+from steadybench.compose.composer import Composer
 from steadybench.hf.models import census
+from steadybench.studies.plan import Estimator
 
 SHAPES = "scenario.input_shapes."
 SHORT = ("scenario.new_tokens=4", f"{SHAPES}sequence_length=12")
@@ -149,8 +151,9 @@ def test_a_config_with_no_dtype_is_a_stated_assumption(saved, tmp_path):
 
 def test_the_users_own_code_is_not_run_for_an_estimate(tmp_path):
     (tmp_path / "mine.py").write_text("def make():\n    raise SystemExit\n")
-    found = sizes.estimate("model=custom", f"model.factory={tmp_path}/mine.py:make")
-    assert found.weights is None and "your own code" in found.unknown["weights"]
+    with Estimator() as estimator:
+        found = estimator.estimate(Composer().experiment(["model=custom", f"model.factory={tmp_path}/mine.py:make"]))
+    assert found.weights is None and "running your code" in found.unknown["weights"]
 
 
 def test_a_checkpoints_hybrid_cache_is_sized_as_the_dynamic_one_that_it_is(live, saved, tmp_path):

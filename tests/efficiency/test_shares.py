@@ -12,8 +12,9 @@ from support import models, records, sizes
 from steadybench.analysis.metrics import bounds
 from steadybench.config.experiment import Experiment
 from steadybench.core.errors import PointFailure
-from steadybench.engines.pytorch.efficiency import counter, probe
-from steadybench.engines.pytorch.tf32 import Tf32
+from steadybench.engines.pytorch import probe
+from steadybench.engines.pytorch.precision import Tf32
+from steadybench.engines.pytorch.work import WorkCounter
 from steadybench.measure.session import Session
 from steadybench.views import document, point
 
@@ -107,7 +108,7 @@ def test_int8_layers_multiply_in_floats_without_avx512(live, gqa, probes, monkey
 
 def test_a_packed_kernel_of_torch_widens_its_operands_on_a_cpu():
     rows, scales = torch.ones(2, 32, dtype=torch.bfloat16), torch.ones(16, dtype=torch.bfloat16)
-    with counter.WorkCounter([]) as counting:
+    with WorkCounter([]) as counting:
         torch._weight_int8pack_mm(rows, torch.ones(16, 32, dtype=torch.int8), scales)
     assert counting.tally.flops == {"float32": 2 * 2 * 32 * 16}
 

@@ -9,7 +9,7 @@ import transformers
 from support.commands import QUICK
 from support.started import FORWARD
 
-from steadybench.engines.pytorch.clocks import CudaClock
+from steadybench.engines.pytorch.base import CudaClock
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20

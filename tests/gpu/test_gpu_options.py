@@ -8,7 +8,7 @@ from support.commands import warning
 from support.mock_hub import MockHub
 from support.started import FORWARD, SHORT, effective, said
 
-from steadybench.engines.pytorch import fused_encoder
+from steadybench.engines.pytorch import bettertransformer
 
 pytestmark = pytest.mark.gpu
 
@@ -144,7 +144,7 @@ def test_the_fused_encoder_keeps_the_output_but_for_gelu(model_type, activation,
     model, reference = (encoders.build(model_type, hidden_act=name).cuda() for name in (activation, computed_as))
     inputs, real = encoders.inputs(model_type)
     inputs = {name: tensor.cuda() for name, tensor in inputs.items()}
-    fused_encoder.fuse(model)
+    bettertransformer.fuse(model)
     with torch.no_grad():
         assert (model(**inputs).last_hidden_state - reference(**inputs).last_hidden_state)[real].abs().max() < 1e-4
 

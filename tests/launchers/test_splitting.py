@@ -10,7 +10,7 @@ from support.commands import QUICK, warning
 from support.nodes import side_by_side, two_nodes
 
 from steadybench.core.errors import PointFailure, Unsupported
-from steadybench.engines.pytorch.deepspeed import DeepSpeed
+from steadybench.engines.pytorch.parallel import DeepSpeed
 from steadybench.system import memory
 
 JOBS = "support.rank_jobs"

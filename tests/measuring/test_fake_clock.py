@@ -10,7 +10,7 @@ from support.commands import warning
 
 from steadybench.analysis import metrics
 from steadybench.analysis.assemble import warnings_of
-from steadybench.engines.pytorch.clocks import CudaClock
+from steadybench.engines.pytorch.base import CudaClock
 from steadybench.measure import loop as measure
 from steadybench.measure.clocks import Clock
 

@@ -15,7 +15,7 @@ from support.graphs import logits, said
 from steadybench.compose.composer import Composer
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.onnxruntime import export, sessions
-from steadybench.engines.pytorch.devices import device_name
+from steadybench.engines.pytorch.base import device_name
 
 slow = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import torch
 from support import encoders, models
 from support.started import effective, said
 
-from steadybench.engines.pytorch import fused_encoder
+from steadybench.engines.pytorch import bettertransformer
 from steadybench.engines.pytorch.bettertransformer import BetterTransformer
 
 ON = "backend.to_bettertransformer=true"
@@ -16,7 +16,7 @@ PADDED = ("scenario.input_shapes.batch_size=2", "scenario.input_shapes.padding=0
 def check_against_the_original(model, inputs, real):
     with torch.no_grad():
         expected = model(**inputs).last_hidden_state
-        fused_encoder.fuse(model)
+        bettertransformer.fuse(model)
         with torch.profiler.profile() as profile:
             found = model(**inputs).last_hidden_state
     assert sum(event.name == "aten::_transformer_encoder_layer_fwd" for event in profile.events()) == 2
@@ -24,7 +24,7 @@ def check_against_the_original(model, inputs, real):
     return found
 
 
-@pytest.mark.parametrize("model_type", fused_encoder.LAYOUTS)
+@pytest.mark.parametrize("model_type", bettertransformer.LAYOUTS)
 def test_every_supported_type_keeps_its_output(model_type):
     inputs, real = encoders.inputs(model_type)
     found = check_against_the_original(encoders.build(model_type), inputs, real)
@@ -80,7 +80,7 @@ def test_mps_is_left_untouched(start, bert):
 
 def test_a_failed_conversion_leaves_the_model_whole(start, bert, monkeypatch, caplog):
     expected = start(bert).call().logits
-    monkeypatch.setitem(fused_encoder.LAYOUTS, "bert", fused_encoder.LAYOUTS["bert"]._replace(output="moved"))
+    monkeypatch.setitem(bettertransformer.LAYOUTS, "bert", bettertransformer.LAYOUTS["bert"]._replace(output="moved"))
     with caplog.at_level(logging.DEBUG, "steadybench"):
         scenario = start(bert, ON)
     torch.testing.assert_close(scenario.call().logits, expected)

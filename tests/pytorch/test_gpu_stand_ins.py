@@ -4,8 +4,7 @@ import pytest
 import torch
 from support.started import FORWARD, said
 
-from steadybench.engines.pytorch.clocks import MpsClock
-from steadybench.engines.pytorch.meters import GpuGrowth
+from steadybench.engines.pytorch.base import GpuGrowth, MpsClock
 
 
 @pytest.mark.parametrize("pool", [(0, 0), (0, 1)])

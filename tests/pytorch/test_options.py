@@ -10,7 +10,7 @@ from support.commands import QUICK
 from support.started import FORWARD, effective, said
 
 from steadybench.engines.pytorch.loading import Attention
-from steadybench.engines.pytorch.tf32 import Tf32
+from steadybench.engines.pytorch.precision import Tf32
 
 
 def operators(call):

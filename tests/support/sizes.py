@@ -4,14 +4,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from steadybench.compose.composer import Composer
-from steadybench.engines.pytorch.efficiency.record import record_work
-from steadybench.engines.pytorch.sizes import job
+from steadybench.engines.pytorch import sizes
+from steadybench.engines.pytorch.work import record_work
 from steadybench.measure.session import Session
 from steadybench.studies.plan import Estimate
 
 
 def estimate_of(experiment):
-    return Estimate(**job.estimate(Session(experiment), experiment.asked))
+    return Estimate(**sizes.estimate(Session(experiment), experiment.asked))
 
 
 def estimate(*overrides):

@@ -20,7 +20,7 @@ class ModelConfig(Group):
     # Only a worker imports these.
     implementation = ""  # the dotted path of the Source of a transformers model
     subject: ClassVar[str] = "steadybench.hf.subject.TransformersSubject"
-    estimator: ClassVar[str | None] = "steadybench.engines.pytorch.sizes.job.estimate"  # the job of `bench plan`
+    estimator: ClassVar[str | None] = "steadybench.engines.pytorch.sizes.estimate"  # the job of `bench plan`
     libraries: ClassVar[tuple[str, ...]] = (  # what all its points need, in any engine
         "steadybench.hf.subject",
         "transformers.modeling_utils",

@@ -16,6 +16,7 @@ from steadybench.config.schema import locate
 from steadybench.core import swap
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.onnxruntime import graph, sessions
+from steadybench.engines.pytorch.base import cause
 from steadybench.hf.models import census
 from steadybench.hf.models.source import Source
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
@@ -89,7 +90,7 @@ def _write(module: _Positional, sample: Inputs, axes: dict[str, dict[int, str]],
             way = f"Use opset {added[1]} or later."
         elif opset < NEWEST_OPSET and not added:
             way = f"Try opset {NEWEST_OPSET}. Failing that: {way}"
-        reason = re.split(r" Support for this| Please ", sessions.cause(error))[0].rstrip(".")
+        reason = re.split(r" Support for this| Please ", cause(error))[0].rstrip(".")
         raise Unsupported(
             f"{type(module.model).__name__} cannot be exported at backend.opset={opset}: {reason}. {way}"
         ) from error
@@ -119,7 +120,7 @@ def _check(path: Path, declared: dict[str, Any], cases: list[tuple[Inputs, Input
         try:
             outputs = runtime.run(list(expected), sessions.feed(declared, inputs))
         except Exception as error:
-            raise PointFailure(f"The export fails on inputs of {shape}: {sessions.cause(error)}. {way}") from error
+            raise PointFailure(f"The export fails on inputs of {shape}: {cause(error)}. {way}") from error
         for name, found in zip(expected, outputs, strict=True):
             difference = _difference(expected[name], found, inputs.get("attention_mask"))
             if difference > TOLERANCE:

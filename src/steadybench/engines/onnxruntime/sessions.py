@@ -10,15 +10,12 @@ import onnxruntime as ort
 import torch
 
 from steadybench.core.errors import PointFailure, Unsupported
+from steadybench.engines.pytorch.base import cause
 from steadybench.hf.tasks.inputs import Inputs
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # The CUDA provider leaves arithmetic on shapes to the CPU on purpose. These are the real work.
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention", "Softmax", "Normalization", "Quantize", "QLinear")
-
-
-def cause(error: BaseException) -> str:
-    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
 
 
 def require_provider(device: torch.device) -> None:

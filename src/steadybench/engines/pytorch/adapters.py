@@ -10,8 +10,8 @@ from transformers import StoppingCriteriaList
 
 from steadybench.config.pytorch import BNB_INTERNALS
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.engines.pytorch.outline import matching, outline
-from steadybench.engines.pytorch.step import Step, refuse_unknown, require
+from steadybench.engines.pytorch.base import cause
+from steadybench.engines.pytorch.module import Step, matching, refuse_unknown, require
 from steadybench.hf.models import census
 from steadybench.hf.models.hub import read_json
 
@@ -60,7 +60,7 @@ class Adapters(Step):
         # peft is content when one name of a list matches.
         for key in ("target_modules", "modules_to_save", "feedforward_modules"):
             if isinstance(settings.get(key), list):
-                matching(settings[key], outline(self.engine), f"{self.key}.{key}")
+                matching(settings[key], self.engine.outline(), f"{self.key}.{key}")
         task_type = _TASK_TYPES.get(self.engine.task.auto_class)
         if issubclass(classes[name], self._peft.PromptLearningConfig):
             settings = {"task_type": task_type, "num_virtual_tokens": VIRTUAL_TOKENS} | settings
@@ -93,7 +93,7 @@ class Adapters(Step):
             return self._peft.get_peft_model(model, self._adapter)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise Unsupported(
-                f"peft cannot add {self.config.peft_type} to this model: {' '.join(str(error).split())[:400]} "
+                f"peft cannot add {self.config.peft_type} to this model: {cause(error)}. "
                 f"Change {self.key}; target_modules there names the layers to adapt."
             ) from error
 

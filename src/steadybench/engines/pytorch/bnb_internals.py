@@ -8,32 +8,17 @@ the other.
 import importlib
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
+from steadybench.core import swap
 from steadybench.hf.models.census import dtype_name
 
 HUB_KERNEL = "kernels-community/quantization-bitsandbytes"
+_LOG = logging.getLogger("bitsandbytes.backends.cpu.ops")  # it would advise installing the package
 
-
-@contextmanager
-def _without_kernels() -> Iterator[None]:
-    modules: dict[str, Any] = sys.modules
-    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), modules.get("kernels")
-    modules["kernels"], log.disabled = None, True  # it would advise installing the package
-    try:
-        yield
-    finally:
-        log.disabled = False
-        del modules["kernels"]
-        if kernels:
-            modules["kernels"] = kernels
-
-
-with _without_kernels():
+with swap.items(sys.modules, {"kernels": None}), swap.items(vars(_LOG), {"disabled": True}):
     _library = importlib.import_module("bitsandbytes")
 _cpu, _layers = _library.backends.cpu.ops, _library.nn
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.engines.pytorch import dynamo
-from steadybench.engines.pytorch.step import Step
+from steadybench.engines.pytorch.module import Step
 
 # Older checkpoints ask for `hybrid`, which generate takes for its default.
 GROWING_CACHES = (None, "dynamic", "hybrid", "offloaded", "quantized")
@@ -109,8 +109,7 @@ class Compile(Step):
 
     def effective(self, model: Any) -> dict[str, Any]:
         tally = self._start.since()
-        for code, message in self._doubts(tally):
-            self.session.warn(code, message)
+        self._warn(tally)
         if not (tally.graphs or self.config.torch_compile):
             return {"compiled_graphs": 0}
         on_cuda = {"skipped_cuda_graphs": tally.skipped_cuda_graphs} if self.engine.device.type == "cuda" else {}
@@ -120,41 +119,41 @@ class Compile(Step):
             "compile_cache_hits": tally.cache_hits,
         }
 
-    def _doubts(self, tally: dynamo.Tally) -> Iterator[tuple[str, str]]:
+    def _warn(self, tally: dynamo.Tally) -> None:
         if self.config.torch_compile and not tally.graphs:
-            yield (
+            self.session.warn(
                 "nothing_compiled",
                 "torch.compile made no graph, so these are the figures of the uncompiled model. Check for "
                 f"TORCHDYNAMO_DISABLE and {self.key}.disable, or set {self.key}.fullgraph=true to see the cause.",
             )
         if tally.graphs and not self.config.torch_compile:
-            yield (
+            self.session.warn(
                 "compiled_by_library",
                 "backend.torch_compile is false, but the model ran compiled: transformers does that by itself on a "
                 "GPU with a static cache. Add scenario.generate_kwargs.disable_compile=true to measure it without.",
             )
         if tally.limit_hits:
-            yield (
+            self.session.warn(
                 "recompile_limit",
                 "torch.compile reached its recompile limit, so some calls or layers ran uncompiled. "
                 f"Raise {self.key}.recompile_limit, or set {self.key}.dynamic=true.",
             )
         if tally.breaks:
             reason = tally.breaks.most_common(1)[0][0].strip().splitlines()[0].rstrip(".")
-            yield (
+            self.session.warn(
                 "graph_breaks",
                 f"Graph breaks: {tally.breaks.total()}, most often for: {reason}. The code at a break runs uncompiled; "
                 "launcher.env.TORCH_LOGS=graph_breaks lists them in the worker's log.",
             )
         if tally.skipped_cuda_graphs and self.engine.device.type == "cuda":
-            yield (
+            self.session.warn(
                 "cuda_graphs_skipped",
                 f"Inductor ran {tally.skipped_cuda_graphs} of {tally.graphs} compiled graphs without CUDA graphs. The "
                 'worker\'s log gives the cause after "skipping cudagraphs". For generate, try '
                 "backend.cache_implementation=static.",
             )
         if tally.cache_hits:
-            yield (
+            self.session.warn(
                 "compile_cached",
                 "Inductor found compiled graphs in its cache on disk, so the compile time is that of a warm start. "
                 "For a cold one, set launcher.env.TORCHINDUCTOR_CACHE_DIR to an empty folder.",

@@ -1,36 +1,75 @@
 """Runs a transformers model in PyTorch."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from transformers import GenerationMixin, PreTrainedModel
 
-from steadybench.engines.pytorch.clocks import MpsClock
-from steadybench.engines.pytorch.generation import Generation
+from steadybench.engines.pytorch.adapters import Adapters
+from steadybench.engines.pytorch.base import MpsClock, placed
+from steadybench.engines.pytorch.bettertransformer import BetterTransformer
+from steadybench.engines.pytorch.compile import Compile
+from steadybench.engines.pytorch.generation import Cache, Decoding, Generation
+from steadybench.engines.pytorch.loading import Attention, DeviceMap, HubKernels, LowMemory
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
-from steadybench.engines.pytorch.parts import called_by_generate, stepping
-from steadybench.engines.pytorch.steps import STEPS
+from steadybench.engines.pytorch.parallel import DeepSpeed, TensorParallel
+from steadybench.engines.pytorch.precision import Autocast, Dtype, EvalMode, Tf32
+from steadybench.engines.pytorch.quantizers import Bnb, QuantMethod
+from steadybench.hf.models import internals
 from steadybench.hf.subject import TransformersSubject
 from steadybench.measure.engine import Arrays, Tokens, Workload
 from steadybench.measure.session import Session
 
+# BLIP and its kin encode the image, and then hand over to the generate of the part with one of these names.
+_TEXT_PARTS = ("text_decoder", "language_model", "text_model")
+
 
 class PyTorchEngine(ModuleEngine):
-    steps = STEPS
+    steps = (
+        # How the model is loaded.
+        *(Dtype, DeviceMap, LowMemory, Attention, Bnb, QuantMethod, TensorParallel),
+        # What is done to the loaded model. Adapters wrap quantized layers, and the mode must reach theirs too.
+        *(Cache, Decoding, Adapters, HubKernels, EvalMode, BetterTransformer, DeepSpeed),
+        # How it is called. Compilation is last, so that it sees the final layers.
+        *(Tf32, Autocast, Compile),
+    )
 
     def __init__(self, session: Session, subject: TransformersSubject, workload: Workload) -> None:
         super().__init__(session, subject, workload)
         self.source, self.task = subject.source, subject.task
         self.model_class = self.source.task_class
 
+    def outline(self, attention: str | None = None) -> Any:
+        """The model's modules without their weights, for checking options before anything is loaded."""
+        config = copy.deepcopy(self.source.task_config)
+        if attention:
+            internals.choose_attention(config, attention)
+        with torch.device("meta"):
+            return self.model_class(config)
+
     @property
     def stepping(self) -> Any:
-        return stepping(self.base, self.workload)
+        """The module whose `forward` gives the outputs. Under generate it runs for each token, by its own settings."""
+        if self.workload.method != "generate" or type(self.base).generate is GenerationMixin.generate:
+            return self.base
+        parts = (getattr(self.base, name, None) for name in _TEXT_PARTS)
+        return next((part for part in parts if isinstance(part, GenerationMixin)), self.base)
 
     @property
     def called_by_generate(self) -> list[Any]:
-        return called_by_generate(self.base, self.workload)
+        """That module, and the encoders that generate calls by themselves before the first token."""
+        base, decoder = self.base, self.stepping
+        parts = [decoder]
+        if decoder is not base:
+            parts += [part for part in base.children() if isinstance(part, PreTrainedModel)]
+        if decoder.config.is_encoder_decoder:
+            parts.append(decoder.get_encoder())
+        elif decoder is base and "pixel_values" in self.workload.inputs:
+            parts.append(base.get_encoder(modality="image"))
+        return list(dict.fromkeys(parts))
 
     def prepare(self) -> None:
         super().prepare()
@@ -61,12 +100,8 @@ class PyTorchEngine(ModuleEngine):
         }
 
     def _bound(self, function: Callable[..., Any], arrays: Arrays, kwargs: dict[str, Any]) -> Callable[..., Any]:
-        device = self.devices()[0]
-        inputs = {}
-        for name, array in arrays.items():
-            tensor = torch.from_numpy(array)
-            inputs[name] = tensor.to(device, self.base.dtype if tensor.is_floating_point() else None)
-        return self._wrapped(partial(function, **inputs | kwargs))
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return self._wrapped(partial(function, **placed(tensors, self.devices()[0], self.base.dtype) | kwargs))
 
     def _last_call(self) -> Any:
         """generate returns only token numbers, so the output is caught on its way."""
@@ -81,4 +116,5 @@ class PyTorchEngine(ModuleEngine):
         return outputs
 
     def effective(self) -> dict[str, Any]:
-        return {"random_weights": self.source.random_weights} | super().effective()
+        left_out = {"sharded_modules": 0, "bettertransformer": False, "deepspeed": False}  # unless their steps ran
+        return {"random_weights": self.source.random_weights} | left_out | super().effective()

@@ -1,23 +1,99 @@
-"""Runs a `torch.nn.Module`, with a step for each option."""
+"""Runs a `torch.nn.Module`, with a step for each option. The checks that several steps share are here too."""
 
+import importlib
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from steadybench.config.pytorch import PyTorchConfig
-from steadybench.core.errors import SteadybenchError, Unsupported
+from steadybench.core.errors import SteadybenchError, Unsupported, missing_package, suggest
 from steadybench.core.result import Rank
-from steadybench.engines.pytorch.base import TorchEngine
-from steadybench.engines.pytorch.efficiency.record import record_work
-from steadybench.engines.pytorch.step import Step
+from steadybench.engines.pytorch.base import TorchEngine, cause
+from steadybench.engines.pytorch.work import record_work
 from steadybench.hf.models import census
 from steadybench.measure.engine import Operator
 from steadybench.measure.outputs import arrays_in
+
+if TYPE_CHECKING:
+    from steadybench.engines.pytorch.engine import PyTorchEngine
+
+
+def require(module: str, needed_by: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise missing_package(needed_by, package) from None
+
+
+def refuse_unknown(key: str, given: Iterable[str], known: list[str], owner: str = "") -> None:
+    for name in given:
+        if name not in known:
+            raise Unsupported(f"Unknown key {key}.{name}{owner and f' for {owner}'}. {suggest(name, known, 'keys')}")
+
+
+def arguments_of(cls: Any) -> list[str]:
+    parameters = inspect.signature(cls).parameters.values()
+    return [item.name for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)]
+
+
+def matching(names: Iterable[str] | None, model: Any, key: str) -> list[str]:
+    """The paths of the modules that the names stand for, each by its full path or its last parts."""
+    paths = [path for path, _ in model.named_modules() if path]
+    found = []
+    for name in names or ():
+        matches = [path for path in paths if path == name or path.endswith(f".{name}")]
+        if not matches:
+            known = sorted({part for path in paths if not (part := path.rpartition(".")[2]).isdigit()})
+            raise Unsupported(f"{key}: no module is named {name}. {suggest(name, known, 'names')}")
+        found += matches
+    return found
+
+
+class Step:
+    """Each hook does nothing until a subclass needs it. The engine runs each hook over its steps, in order."""
+
+    key: str = ""  # the option to name when a library refuses it
+    optional = False  # whether it is left out while that key is unset
+
+    def __init__(self, engine: Any) -> None:
+        # The steps of the user's own module get its engine, and use only what the two share.
+        self.engine: PyTorchEngine = engine
+        self.config, self.session = self.engine.config, self.engine.session
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        """Before the load clock starts: refuse, import, and add arguments for `from_pretrained`."""
+
+    def loading(self) -> AbstractContextManager[Any]:
+        """Held around `from_pretrained`."""
+        return nullcontext()
+
+    def apply(self, model: Any) -> Any:
+        """Inside the load clock: change the model, and return what is to be called."""
+        return model
+
+    def wrap(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """For what belongs inside every call, and so inside its time."""
+        return call
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def probing(self) -> AbstractContextManager[Any]:
+        """Held around one last call, neither timed nor compiled, so that `effective` can tell what a call does."""
+        return nullcontext()
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        """After the last call: what this option came to, read from the model. Warns if it is not what was asked."""
+        return {}
+
+    def timings(self) -> dict[str, float]:
+        return {}
 
 
 @contextmanager
@@ -46,7 +122,8 @@ class ModuleEngine(TorchEngine):
         """Make one more call, and return the model's own output."""
 
     def prepare(self) -> None:
-        self._steps = [step(self) for step in self.steps]
+        changed = [f"backend.{key}" for key in self.config.changed()]
+        self._steps = [step(self) for step in self.steps if step.key in changed or not step.optional]
         self._loader: dict[str, Any] = {"device_map": {"": self.device}}
         for step in self._steps:
             try:
@@ -54,9 +131,8 @@ class ModuleEngine(TorchEngine):
             except (SteadybenchError, MemoryError, OSError):
                 raise
             except Exception as error:
-                cause = " ".join(str(error).split())[:600].rstrip(".") or type(error).__name__
                 name = step.key or type(step).__name__
-                raise Unsupported(f"{name} cannot be applied: {cause}. Correct it or remove it.") from error
+                raise Unsupported(f"{name} cannot be applied: {cause(error, 600)}. Correct it or remove it.") from error
 
     def load(self) -> None:
         with _held(step.loading() for step in self._steps):
@@ -76,7 +152,7 @@ class ModuleEngine(TorchEngine):
         return call
 
     def calling(self) -> AbstractContextManager[Any]:
-        return _held([torch.no_grad(), *(step.calling() for step in self._steps)])
+        return torch.no_grad()
 
     def watching(self) -> AbstractContextManager[Any]:
         return _held(step.watching() for step in self._steps)

@@ -7,16 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from steadybench.core.errors import Unsupported
-from steadybench.engines.pytorch.autocast import Autocast
+from steadybench.engines.pytorch.base import placed
 from steadybench.engines.pytorch.compile import Compile
-from steadybench.engines.pytorch.dtype import Dtype
-from steadybench.engines.pytorch.eval_mode import EvalMode
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
-from steadybench.engines.pytorch.tf32 import Tf32
-from steadybench.engines.pytorch.torchao import TorchAo
+from steadybench.engines.pytorch.precision import Autocast, Dtype, EvalMode, Tf32
+from steadybench.engines.pytorch.quantized import TorchAo
 from steadybench.hf.data.splits import digest
 from steadybench.hf.models import census
 from steadybench.hf.scores import record
@@ -33,14 +31,13 @@ def _glimpse(module: torch.nn.Module, inputs: Any) -> str:
     return repr([tensor.reshape(-1)[-4:].tolist() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)])
 
 
-def _placed(module: torch.nn.Module, inputs: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+def _moved(module: torch.nn.Module, inputs: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     """Move the module, and give the inputs as it needs them. With no `dtype`, the module keeps its own."""
     module.to(device)
     if dtype:  # `to(dtype)` would make complex tensors real
         {torch.float32: module.float, torch.float16: module.half, torch.bfloat16: module.bfloat16}[dtype]()
     own = census.float_dtypes(module)
-    dtype = dtype or (getattr(torch, own[0]) if own else None)
-    return tree_map_only(torch.Tensor, lambda it: it.to(device, dtype if it.is_floating_point() else None), inputs)
+    return placed(inputs, device, dtype or (getattr(torch, own[0]) if own else None))
 
 
 def _called(module: Any, inputs: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
@@ -74,7 +71,7 @@ class OwnModuleEngine(ModuleEngine):
         module, inputs = self._build()
         if self.session.experiment.scenario.changed("drift"):
             self._built = _glimpse(module, inputs)
-        self._inputs = _placed(module, inputs, self.device, None if loader["dtype"] == "auto" else loader["dtype"])
+        self._inputs = _moved(module, inputs, self.device, None if loader["dtype"] == "auto" else loader["dtype"])
         self.workload.shapes["batch_size"] = next((len(it) for it in _tensors(inputs)[:1] if it.ndim > 1), 1)
         return module
 
@@ -91,7 +88,7 @@ class OwnModuleEngine(ModuleEngine):
         is_same, names = _glimpse(plain, inputs) == self._built, ["output_error"]
         with suppress(NotImplementedError):  # an exported module has no modes
             plain.eval()
-        inputs = _placed(plain, inputs, torch.device("cpu"), torch.float32)
+        inputs = _moved(plain, inputs, torch.device("cpu"), torch.float32)
         content = digest(tensor.numpy(force=True).tobytes() for tensor in _tensors(inputs))
         about = {"kind": "drift", "data": "the factory's inputs", "digest": content}
         if not is_same:

@@ -1,4 +1,4 @@
-"""Quantization with bitsandbytes."""
+"""Quantization by transformers' loader, with bitsandbytes or any other method that it knows."""
 
 import importlib
 import re
@@ -8,24 +8,33 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from steadybench.config.pytorch import BNB_INTERNALS
 from steadybench.config.quantization import BITSANDBYTES, BnbConfig
-from steadybench.core.errors import Unsupported
-from steadybench.engines.pytorch.outline import matching, outline
-from steadybench.engines.pytorch.step import Step, require
-from steadybench.hf.models import internals
+from steadybench.core.errors import Unsupported, suggest
+from steadybench.engines.pytorch.base import placed
+from steadybench.engines.pytorch.module import Step, arguments_of, matching, refuse_unknown, require
+from steadybench.engines.pytorch.quantized import KEY, reach, torchao_recipe
+from steadybench.hf.models import census, internals
 
-
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)
+# The module that a method imports, and its package. For any other method transformers' own message is passed on.
+_PACKAGES = {
+    "aqlm": ("aqlm", "aqlm"),
+    "auto-round": ("auto_round", "auto-round"),
+    "awq": ("gptqmodel", "gptqmodel"),
+    "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
+    "gptq": ("gptqmodel", "gptqmodel"),
+    "hqq": ("hqq", "hqq"),
+    "quanto": ("optimum.quanto", "optimum-quanto"),
+    "torchao": ("torchao", "torchao"),
+}
 
 
 def _run_in_float32(module: nn.Module, outside: torch.dtype) -> None:
     """Its neighbours stay in their own dtype, so tensors are cast on the way in and on the way out."""
-    module.register_forward_pre_hook(lambda _, args, kwargs: _cast((args, kwargs), torch.float32), with_kwargs=True)
-    module.register_forward_hook(lambda _, args, output: _cast(output, outside) if tree_leaves(output) else output)
+    module.register_forward_pre_hook(lambda _, *inputs: placed(inputs, None, torch.float32), with_kwargs=True)
+    module.register_forward_hook(lambda _, args, out: placed(out, None, outside) if tree_leaves(out) else out)
 
 
 class Bnb(Step):
@@ -58,7 +67,7 @@ class Bnb(Step):
         )
 
     def _unquantized(self, spec: BnbConfig) -> list[str]:
-        model = outline(self.engine)
+        model = self.engine.outline()
         kept = matching(spec.keep_in_fp32_modules, model, "quantization.keep_in_fp32_modules")
         self._in_float32 = tuple(
             path for path in dict.fromkeys(kept) if not path.startswith(tuple(f"{k}." for k in kept))
@@ -111,3 +120,64 @@ class Bnb(Step):
                 "bitsandbytes undid double quantization when it repacked the weights for this CPU, so it saved "
                 "nothing. Measure it on a GPU.",
             )
+
+
+def _torchao_config(config_class: Any, settings: dict[str, Any]) -> Any:
+    """transformers wants an object as `quant_type`. A config names its class, and gives its arguments alongside."""
+    own, name = arguments_of(config_class), settings.get("quant_type")
+    if isinstance(name, dict):  # as a checkpoint's config.json has it
+        refuse_unknown(KEY, settings, own)
+        return config_class.from_dict(settings)
+    quant_type = torchao_recipe(settings, own)
+    return config_class(**{key: value for key, value in settings.items() if key in own} | {"quant_type": quant_type})
+
+
+class QuantMethod(Step):
+    key = KEY
+
+    @property
+    def _method(self) -> str | None:
+        method = self.config.quantization_config.get("quant_method")
+        return None if method == BITSANDBYTES else method
+
+    def prepare(self, loader: dict[str, Any]) -> None:
+        method, stored = self._method, internals.stored_method(self.engine.source.config)
+        if stored not in (None, BITSANDBYTES):
+            internals.rehearse_quantizer(self.engine.outline(), loader.get("device_map"))
+        if method is None:
+            return
+        classes = {name: cls for name, cls in internals.quantization_configs().items() if BITSANDBYTES not in name}
+        if method not in classes:
+            known = suggest(method, [BITSANDBYTES, *sorted(classes)])
+            raise Unsupported(f"{KEY}.quant_method={method} is not known to transformers. {known}")
+        if method in _PACKAGES:
+            require(_PACKAGES[method][0], f"{KEY}.quant_method={method}", _PACKAGES[method][1])
+        settings = {key: value for key, value in self.config.quantization_config.items() if key != "quant_method"}
+        if method == "torchao":
+            config = _torchao_config(classes[method], settings)
+            importlib.import_module("transformers.integrations.torchao")
+        else:
+            refuse_unknown(KEY, settings, arguments_of(classes[method]))  # the class would drop them
+            config = classes[method](**settings)
+        if stored:
+            self._check_stored(method, stored)
+        internals.check_quantizer(config, bool(stored), loader.get("device_map"))
+        loader["quantization_config"] = config
+
+    def _check_stored(self, method: str, stored: str) -> None:
+        if stored != method:
+            raise Unsupported(
+                f"The checkpoint is quantized already, with {stored}, so {method} cannot be "
+                f"applied. Remove {KEY}, or use an unquantized checkpoint."
+            )
+        self.session.warn(
+            "quantized_already",
+            f"The checkpoint is quantized already, so its own settings hold, and {KEY} can choose only how it is "
+            "loaded, such as its kernel. To quantize it otherwise, use an unquantized checkpoint.",
+        )
+
+    def effective(self, model: Any) -> dict[str, Any]:
+        """For every method, bitsandbytes too."""
+        asked = BITSANDBYTES if isinstance(self.session.experiment.quantization, BnbConfig) else self._method
+        loaded = internals.loaded_method(self.engine.base) if census.quantized_modules(model) else None
+        return reach(self.session, model, method) if (method := asked or loaded) else {}

@@ -15,9 +15,9 @@ import torch
 
 from steadybench.core import cache, files
 from steadybench.core.result import Environment
-from steadybench.engines.pytorch.clocks import clock_for
-from steadybench.engines.pytorch.sizes.unknown import Unknown
+from steadybench.engines.pytorch.base import clock_for
 from steadybench.measure.clocks import Clock
+from steadybench.measure.meters import Unavailable
 from steadybench.measure.session import Progress, Session
 from steadybench.system import cgroup, cpu, environment
 
@@ -164,6 +164,6 @@ class Machine:
             torch.cuda.empty_cache()
         elif (free := cgroup.free_memory()) is not None and free < _INTERPRETER_BYTES + buffer_bytes(device):
             # If memory ran out, the kernel would kill the largest process, which is the measured one.
-            raise Unknown("too little memory is free for the probe of this machine's limits")
+            raise Unavailable("too little memory is free for the probe of this machine's limits")
         session.report(Progress("probing this machine's limits"))
         return session.aside(f"{__name__}.measure", device=str(device), dtype=dtype, threads=self._threads)

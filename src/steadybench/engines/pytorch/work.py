@@ -1,22 +1,30 @@
-"""Adds the work of a call to a rank's record, from one more call that is neither timed nor compiled."""
+"""Counts the arithmetic of a call and the weights that it reads, in one more call that is neither timed nor compiled.
+
+A multiplication and its addition are two operations.
+"""
 
 import logging
+import math
 import os
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from statistics import mean
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from steadybench.core import samples
 from steadybench.core.errors import PointFailure
 from steadybench.core.result import Phase, Rank
-from steadybench.engines.pytorch.efficiency import probe
-from steadybench.engines.pytorch.efficiency.counter import Tally, WorkCounter
-from steadybench.engines.pytorch.sizes import kv
-from steadybench.engines.pytorch.sizes.unknown import Unknown, because
+from steadybench.engines.pytorch import kv, probe
+from steadybench.engines.pytorch.base import because
 from steadybench.hf.models import census
+from steadybench.measure.meters import Unavailable
 
 if TYPE_CHECKING:
     from steadybench.engines.pytorch.module import ModuleEngine
@@ -27,6 +35,124 @@ _BEYOND_THE_PROBE = {
     "flops": ("mfu", "as when its kernels beat a plain product or skip masked attention"),
     "bandwidth": ("mbu", "as when part of what a step reads stays in the processor's cache"),
 }
+# These read as much of their first argument as they return.
+_LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
+_PLAIN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "deepspeed")
+_LOOKS_HEAVY = re.compile(r"mm(_|$)|matmul|gem[mv]|(?<!bi)(?<!tri)(?<!sample_)linear|conv(?!ert)|attention|rnn|lstm")
+
+
+def _rows_by_weight(output: Any, rows: Any, *others: Any) -> int:
+    """Any product whose first argument holds the activations, however the weight is packed."""
+    result = output[0] if isinstance(output, tuple) else output
+    return int(2 * result.numel() * rows.shape[-1])
+
+
+def _attention(output: Any, query: Any, key: Any, value: Any, *others: Any) -> int:
+    """Every query against every key, masked or not, as is usual for MFU."""
+    return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+
+
+def _fused_encoder_layer(output: Any, rows: Any, width: int, *others: Any) -> int:
+    """BetterTransformer's layer. Its rows have lost their padding."""
+    lengths = rows._nested_tensor_size()[:, 0].tolist() if rows.is_nested else [rows.shape[1]] * rows.shape[0]
+    weights = sum(part.numel() for part in others if getattr(part, "ndim", 0) == 2 and part.is_floating_point())
+    return sum(2 * length * weights + 4 * length**2 * width for length in lengths)
+
+
+_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+_ATEN_PRODUCTS = ("mv", "dot", "_int_mm", "_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu")
+_BNB_PRODUCTS = ("gemm_4bit", "gemv_4bit", "int8_linear_matmul", "int8_scaled_mm", "int8_mixed_scaled_mm")
+_ATTENTIONS = (
+    *("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"),
+    *("fused_attention_overrideable", "attention_math_for_mps"),
+)
+_OWN: dict[str, Callable[..., int]] = {  # each takes the operator's output, and then its arguments
+    **dict.fromkeys(_GROUPED, _rows_by_weight),
+    **{f"aten::{name}": _rows_by_weight for name in _ATEN_PRODUCTS},
+    **{f"bitsandbytes::{name}": _rows_by_weight for name in _BNB_PRODUCTS},
+    **{f"aten::_scaled_dot_product_{name}": _attention for name in _ATTENTIONS},
+    "aten::_transformer_encoder_layer_fwd": _fused_encoder_layer,
+}
+# These convert whatever they are given. The first is called only where the processor has AVX-512 BF16.
+_ON_A_CPU = {
+    "bitsandbytes::gemv_4bit": "bfloat16",
+    "aten::_weight_int8pack_mm": "float32",
+    "aten::_weight_int4pack_mm_for_cpu": "float32",
+}
+
+
+def _dtype(name: str, args: Any) -> str:
+    """What an operator's kernel multiplies in. Most take that of the activations, which follow any bias."""
+    activations = args[1] if name in ("aten::addmm", "aten::baddbmm") else args[0]
+    on_cpu = activations.device.type == "cpu"
+    if name.startswith("bitsandbytes::int8_"):
+        has_kernel = activations.is_cuda or (on_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512")
+        return "int8" if has_kernel else "float32"
+    return (on_cpu and _ON_A_CPU.get(name)) or census.dtype_name(activations.dtype)
+
+
+def _hides_work(full_name: str) -> bool:
+    """For an operator with no formula: whether leaving it out could make the count wrong."""
+    namespace, _, name = full_name.partition("::")
+    return bool(_LOOKS_HEAVY.search(name)) or not (namespace in _PLAIN_NAMESPACES or "quant" in name)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+@dataclass
+class Tally:
+    flops: Counter[str] = field(default_factory=Counter)  # by the dtype that the kernels multiply in
+    read: list[torch.Tensor] = field(default_factory=list)  # parts of the weights
+
+
+class WorkCounter(TorchDispatchMode):
+    """Nothing that goes wrong in counting stops the call, since other ranks may be waiting inside it."""
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._weights = {_storage(weight) for weight in weights}
+        self.tally = Tally()
+        self.obstacle: str | None = None  # why the count is incomplete
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a sharded or quantized tensor turns it into plain operators, which come here
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # where linear, matmul and the like arrive whole
+            with self:
+                if (output := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return output
+        output = func(*args, **kwargs)
+        try:
+            if not func.is_view:  # which neither computes nor reads
+                self._count(func, output, args, kwargs)
+        except Exception as error:
+            self.obstacle = f"the operator {func} could not be counted ({type(error).__name__})"
+        return output
+
+    def _count(self, operator: Any, output: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        name = operator._schema.name
+        if own := _OWN.get(name):
+            self.tally.flops[_dtype(name, args)] += own(output, *args)
+        elif known := flop_registry.get(operator.overloadpacket):
+            self.tally.flops[_dtype(name, args)] += int(known(*args, **kwargs, out_val=output))
+        elif _hides_work(name):
+            self.obstacle = f"the work in the operator {name} is not known"
+        for position, value in enumerate((*args, *kwargs.values())):
+            for tensor in value if isinstance(value, list) else (value,):
+                if not (isinstance(tensor, torch.Tensor) and not tensor.is_nested and tensor.numel()):
+                    continue
+                if _storage(tensor) not in self._weights:
+                    continue
+                if position == 0 and name in _LOOKUPS:
+                    self.tally.read.append(tensor.as_strided([min(output.numel(), tensor.numel())], [1]))
+                elif position == 1 and name in _GROUPED:  # an expert that got no token is not read
+                    ends = [0, *(args[2] if len(args) > 2 else kwargs["offs"]).tolist()]
+                    self.tally.read += [part for i, part in enumerate(tensor) if ends[i + 1] > ends[i]]
+                else:
+                    self.tally.read.append(tensor)
 
 
 def record_work(engine: "ModuleEngine", record: Rank) -> None:
@@ -35,7 +161,7 @@ def record_work(engine: "ModuleEngine", record: Rank) -> None:
         reason = _obstacle(record)
         # The count makes a call, and a split model's call needs every rank.
         if not engine.session.ranks.all_agree(reason is None):
-            raise Unknown(reason or "another rank cannot count its work")
+            raise Unavailable(reason or "another rank cannot count its work")
         _count(engine, record)
     engine.session.ranks.start_together()  # no rank computes while another probes
     if "work" in record:
@@ -52,7 +178,7 @@ def _withhold(record: Rank, reason: str, *metrics: str) -> None:
 def _withholding(record: Rank, step: str, *metrics: str) -> Iterator[None]:
     try:
         yield
-    except Unknown as reason:
+    except Unavailable as reason:
         _withhold(record, str(reason), *metrics)
     except Exception as error:
         if not isinstance(error, PointFailure):
@@ -121,7 +247,7 @@ def _count(engine: "ModuleEngine", record: Rank) -> None:
             engine.bind()(**{"stopping_criteria": [at_token]} if new_tokens else {})
     tallies = dict(zip(("prefill", "decode"), steps, strict=False)) if new_tokens else {"forward": counter.tally}
     if counter.obstacle or not tallies or not all(tally.flops for tally in tallies.values()):
-        raise Unknown(counter.obstacle or "the call runs no matrix product that PyTorch can see")
+        raise Unavailable(counter.obstacle or "the call runs no matrix product that PyTorch can see")
     phases = {
         name: Phase(flops=tally.flops.total(), weight_bytes=census.distinct_bytes(tally.read), cache_bytes=0)
         for name, tally in tallies.items()
@@ -136,7 +262,7 @@ def _count(engine: "ModuleEngine", record: Rank) -> None:
     if new_tokens:
         with _withholding(record, "reading the cache", "bandwidth", "mbu"):
             if not (step := phases.pop("decode", None)):
-                raise Unknown("one new token takes no decoding step")
+                raise Unavailable("one new token takes no decoding step")
             step["cache_bytes"] = _mean_cache_bytes(caches[0], new_tokens - 1)
             phases["decode"] = step
 
@@ -144,7 +270,7 @@ def _count(engine: "ModuleEngine", record: Rank) -> None:
 def _mean_cache_bytes(cache: Any, steps: int) -> int:
     """What the mean decoding step reads, from the cache as the first one left it."""
     if not (layers := kv.layers(cache)):
-        raise Unknown("generate ran without a cache, so each step computes the whole sequence again")
+        raise Unavailable("generate ran without a cache, so each step computes the whole sequence again")
     return sum(
         round(mean(layer.bytes_at(layer.tokens + (0 if layer.cross else step)) for step in range(steps)))
         for layer in layers
@@ -155,7 +281,7 @@ def _add_limits(engine: "ModuleEngine", record: Rank) -> None:
     session, work = engine.session, record["work"]
     device, *others = engine.devices()
     if others:
-        raise Unknown("the model is spread over several devices, which take turns")
+        raise Unavailable("the model is spread over several devices, which take turns")
     # Ranks on one CPU share its cores, its caches and its memory.
     sharers = int(os.environ["LOCAL_WORLD_SIZE"]) if session.distributed and device.type == "cpu" else 1
     room = probe.cache_bytes(device)

@@ -6,9 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from steadybench.engines.pytorch.sizes.unknown import Unknown, because
+from steadybench.engines.pytorch.base import because, placed
 from steadybench.hf.models import internals
 from steadybench.measure.engine import Arrays
+from steadybench.measure.meters import Unavailable
 
 _OUTPUT_FIELDS = ("cache", "past_key_values", "cache_params", "state", "mems")
 
@@ -32,7 +33,7 @@ def cache_in(output: Any) -> Any:
 
 
 def layers(cache: Any, cross: bool = False) -> list[Layer]:
-    """Raises Unknown for a cache whose growth cannot be told from its tensors."""
+    """Raises Unavailable for a cache whose growth cannot be told from its tensors."""
     if cache is None:
         return []
     from transformers import cache_utils  # not at the top: the user's own module is counted without transformers
@@ -40,11 +41,11 @@ def layers(cache: Any, cross: bool = False) -> list[Layer]:
     if isinstance(cache, cache_utils.EncoderDecoderCache):
         return layers(cache.self_attention_cache) + layers(cache.cross_attention_cache, cross=True)
     if isinstance(cache, cache_utils.QuantizedCache):
-        raise Unknown("the cache is quantized")
+        raise Unavailable("the cache is quantized")
     if not getattr(cache, "layers", None):
         if isinstance(cache, cache_utils.DynamicCache):
             return []
-        raise Unknown(f"the model keeps a cache of its own kind ({type(cache).__name__})")
+        raise Unavailable(f"the model keeps a cache of its own kind ({type(cache).__name__})")
     return [_layer(layer, cross) for layer in cache.layers]
 
 
@@ -56,7 +57,7 @@ def _layer(layer: Any, cross: bool) -> Layer:
     growing = [part for name in ("keys", "values") for part in parts.pop(name, []) if part.numel()]
     state = sum(part.nbytes for others in parts.values() for part in others)
     if state and "LinearAttention" not in type(layer).__name__:
-        raise Unknown(f"the model's cache has layers of a kind of their own ({type(layer).__name__})")
+        raise Unavailable(f"the model's cache has layers of a kind of their own ({type(layer).__name__})")
     if not growing:
         return Layer(0, 0, None, state, cross)
     sliding = getattr(layer, "is_sliding", False)
@@ -75,11 +76,8 @@ class _NoValues(TorchDispatchMode):
 
 
 def traced(model: Any, dtype: torch.dtype, arrays: Arrays) -> list[Layer]:
-    """Runs an outline once, to see what it caches. It changes the outline's dtype. Raises Unknown."""
-    inputs = {
-        name: torch.from_numpy(array).to("meta", dtype if array.dtype.kind == "f" else None)
-        for name, array in arrays.items()
-    }
+    """Runs an outline once, to see what it caches. It changes the outline's dtype. Raises Unavailable."""
+    inputs = placed({name: torch.from_numpy(array) for name, array in arrays.items()}, "meta", dtype)
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long, device="meta")
     internals.batch_experts(model)
@@ -87,5 +85,5 @@ def traced(model: Any, dtype: torch.dtype, arrays: Arrays) -> list[Layer]:
         with torch.no_grad(), _NoValues():
             output = model.to(dtype).eval()(**inputs, use_cache=True)
     except Exception as error:
-        raise Unknown(f"the model cannot be run without its weights ({because(error)})") from error
+        raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
     return layers(cache_in(output))

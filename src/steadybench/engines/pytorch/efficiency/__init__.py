@@ -1,1 +1,0 @@
-"""The work in a call, and the limits of the machine."""

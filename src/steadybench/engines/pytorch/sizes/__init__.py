@@ -1,1 +1,0 @@
-"""The bytes of a model and of its cache, worked out without its weights."""
