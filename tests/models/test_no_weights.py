@@ -11,7 +11,7 @@ from support.started import SHORT, effective, said
 
 from steadybench.core.errors import Unsupported
 from steadybench.hf.models import census
-from steadybench.hf.models.random_weights import Noise, Undrawn
+from steadybench.hf.models.weights import Noise, Undrawn
 
 RANDOM = "backend.no_weights=true"
 BRIEF = ("scenario.new_tokens=2", "scenario.memory=false")

@@ -1,7 +1,7 @@
 import pytest
 
 from steadybench.core.errors import Unsupported
-from steadybench.hf.data.labels import Labels
+from steadybench.hf.data.cells import Labels
 
 NAMED, UNNAMED, STARS = ["NEGATIVE", "POSITIVE"], ["LABEL_0", "LABEL_1"], ["1", "2", "3"]
 IMAGENET = ["tabby, tabby cat", "crane", "tiger cat", "crane"]

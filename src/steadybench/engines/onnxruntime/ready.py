@@ -82,9 +82,6 @@ class GraphAlone(ReadyFile, Source):
     def config(self) -> Any:
         return transformers.PreTrainedConfig(architectures=["Model"], model_type="onnx")
 
-    def fetch(self) -> None:
-        pass
-
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
         raise Unsupported(f"{self.name} has no PyTorch model. Name its checkpoint as backend.model.")
 

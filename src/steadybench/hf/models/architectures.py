@@ -17,10 +17,8 @@ from steadybench.config.llama import LlamaConfig
 from steadybench.config.starcoder2 import Starcoder2Config
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.models.hub import HUB_KEYS, folder_digest, read_json
-from steadybench.hf.models.overrides import override
-from steadybench.hf.models.random_weights import Spread, random_state
-from steadybench.hf.models.saved import SavedTensors
-from steadybench.hf.models.source import CODE_KEYS, Source
+from steadybench.hf.models.source import CODE_KEYS, Source, override
+from steadybench.hf.models.weights import SavedTensors, random_state
 from steadybench.measure.session import Session
 
 _SAME_NAMES = (
@@ -33,34 +31,6 @@ _UNSEEN = (
     *("layer_types", OWN_ATTENTION),
 )
 _INTO_THE_RESIDUAL = ("o_proj.weight", "down_proj.weight", "c_proj.weight")
-
-
-def _normal(config: Any, std: float) -> Spread:
-    """One of nanotron's two random initialisations."""
-
-    def spread(name: str, module: nn.Module, shape: torch.Size) -> float:
-        return std / math.sqrt(2 * config.num_hidden_layers) if name.endswith(_INTO_THE_RESIDUAL) else std
-
-    return spread
-
-
-def _spectral_mup(config: Any) -> Spread:
-    """nanotron keeps q, k and v in one matrix, and gate and up in another, so each has the fan-out of the whole."""
-    head_size = config.hidden_size // config.num_attention_heads
-    joined = {
-        **dict.fromkeys(
-            ("q_proj", "k_proj", "v_proj"), config.hidden_size + 2 * config.num_key_value_heads * head_size
-        ),
-        **dict.fromkeys(("gate_proj", "up_proj"), 2 * config.intermediate_size),
-    }
-
-    def spread(name: str, module: nn.Module, shape: torch.Size) -> float:
-        if isinstance(module, nn.Embedding):
-            return 1.0
-        fan_out, fan_in = joined.get(name.split(".")[-2], shape[0]), shape[1]
-        return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
-
-    return spread
 
 
 class Architecture(Source):
@@ -86,9 +56,6 @@ class Architecture(Source):
 
     def fingerprint(self) -> str:
         return folder_digest(self._saved.folder) if self._saved else "none"
-
-    def fetch(self) -> None:
-        """Nothing is downloaded."""
 
     @cached_property
     def _saved_settings(self) -> dict[str, Any]:
@@ -124,14 +91,12 @@ class Architecture(Source):
                 self._loader_kwargs[key] = value
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
-        config, init = self.config, self._spec.init_method
+        config = self.config
         if self._saved:
             self._check_saved(self._saved, model_class)
             state = dict(self._saved.slices)
         else:
-            std = init.std or self._spec.initializer_range
-            spread = _spectral_mup(config) if init.use_mup else _normal(config, std)
-            state = random_state(self.session, model_class, config, self._dtype(kwargs), spread)
+            state = random_state(self.session, model_class, config, self._dtype(kwargs), self._spread)
         model, _ = self._load(model_class, state_dict=state, **kwargs)
         if self._saved and config.tie_word_embeddings and model.can_generate() and not model.all_tied_weights_keys:
             raise Unsupported(
@@ -139,6 +104,23 @@ class Architecture(Source):
                 "tied. Set model.tie_word_embeddings=false."
             )
         return model
+
+    def _spread(self, name: str, module: nn.Module, shape: torch.Size) -> float:
+        """The std of a matrix under nanotron's two random initialisations: the normal one, and spectral muP."""
+        config, init = self.config, self._spec.init_method
+        if not init.use_mup:
+            std = init.std or self._spec.initializer_range
+            return std / math.sqrt(2 * config.num_hidden_layers) if name.endswith(_INTO_THE_RESIDUAL) else std
+        if isinstance(module, nn.Embedding):
+            return 1.0
+        # nanotron keeps q, k and v in one matrix, and gate and up in another, so each has the fan-out of the whole.
+        fan_out, fan_in, kind = shape[0], shape[1], name.split(".")[-2]
+        if kind in ("q_proj", "k_proj", "v_proj"):
+            head_size = config.hidden_size // config.num_attention_heads
+            fan_out = config.hidden_size + 2 * config.num_key_value_heads * head_size
+        elif kind in ("gate_proj", "up_proj"):
+            fan_out = 2 * config.intermediate_size
+        return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
 
     def _check_saved(self, saved: SavedTensors, model_class: Any) -> None:
         if unused := saved.unused_by(model_class, self.config):

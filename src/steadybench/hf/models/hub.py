@@ -12,8 +12,8 @@ import posixpath
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from steadybench.core import swap
 from steadybench.core.errors import PointFailure
 from steadybench.measure.session import Progress, Session, Stage
 
@@ -65,15 +66,9 @@ def ask(name: str, revision: str | None = None, token: Any = None) -> Answer:
         return silence
 
 
-@contextmanager
-def offline_if(trouble: str | None) -> Iterator[None]:
+def offline_if(trouble: str | None) -> AbstractContextManager[None]:
     """Held around a library's own look-ups, which would retry for minutes."""
-    before = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = before or bool(trouble)
-    try:
-        yield
-    finally:
-        constants.HF_HUB_OFFLINE = before
+    return swap.items(vars(constants), {"HF_HUB_OFFLINE": True} if trouble else {})
 
 
 def read_json(path: Path | None, way_out: str = "fetch the model again") -> dict[str, Any]:
@@ -212,39 +207,6 @@ class Repository:
                 "out of reach or offline mode is on. Check the name and the connection."
             )
         return f"Downloading {name} failed: {error}. Check the connection and the free disk space, and run it again."
-
-
-class Checkpoint(Repository):
-    """`folder` holds config.json from the start, and the weights after `fetch_weights`."""
-
-    def __init__(self, session: Session, name: str, revision: str | None, kwargs: dict[str, Any]) -> None:
-        super().__init__(session, name, revision, kwargs)
-        if self.is_local and revision:
-            session.note("model.revision", "the model is a local folder")
-        config = self.file("config.json")
-        if config is None:
-            where = f" in the subfolder {kwargs['subfolder']}" if kwargs.get("subfolder") else ""
-            raise PointFailure(
-                f"The model {name} has no config.json{where}, so it is not a transformers checkpoint. "
-                "Name a model saved with save_pretrained."
-            )
-        self.folder, self.settings = config.parent, read_json(config)
-
-    def fetch_weights(self, variant: str | None, use_safetensors: bool | None) -> None:
-        tag = f".{variant}" if variant else ""
-        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
-        pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
-        found = self.first({None: safe + pickled, True: safe, False: pickled}[use_safetensors])
-        shards = read_json(found).get("weight_map", {}).values() if found and found.suffix == ".json" else ()
-        if not (found and all(map(self.file, sorted(set(shards))))):
-            raise PointFailure(
-                f"The weights of {self.name} were not found: {safe[0]}, {pickled[0]} or a shard is missing. "
-                "Check the checkpoint, and the connection if it is not downloaded yet."
-            )
-
-    def fingerprint(self) -> str:
-        """Changes when the model's files do: the commit, or a digest of a folder's files."""
-        return folder_digest(self.folder) if self.is_local else str(self.revision)
 
 
 def folder_digest(folder: Path) -> str:

@@ -14,11 +14,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from steadybench.config.model import PretrainedConfig
 from steadybench.core.errors import PointFailure, Unsupported, missing_package
 from steadybench.hf.models import internals
-from steadybench.hf.models.hub import HUB_KEYS, Checkpoint, offline_if, read_json
-from steadybench.hf.models.overrides import override
-from steadybench.hf.models.random_weights import random_state
-from steadybench.hf.models.saved import SavedTensors
-from steadybench.hf.models.source import CODE_KEYS, Source
+from steadybench.hf.models.hub import HUB_KEYS, Repository, folder_digest, offline_if, read_json
+from steadybench.hf.models.source import CODE_KEYS, Source, override
+from steadybench.hf.models.weights import SavedTensors, random_state
 from steadybench.measure.session import Session
 
 # Published checkpoints leave these out: one serves training alone, and no decoder reads its encoder's pooler.
@@ -26,7 +24,7 @@ _UNREAD = re.compile(r"masked_spec_embed$|^encoder\.pooler\.")
 
 
 class Pretrained(Source):
-    checkpoint: Checkpoint
+    checkpoint: Repository
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -34,10 +32,20 @@ class Pretrained(Source):
         assert isinstance(spec, PretrainedConfig) and spec.name_or_path
         self._overrides = spec.overrides
         self.name = spec.name_or_path
-        self.checkpoint = Checkpoint(session, self.name, spec.revision, self._kwargs)
+        self.checkpoint = Repository(session, self.name, spec.revision, self._kwargs)
+        if self.checkpoint.is_local and spec.revision:
+            session.note("model.revision", "the model is a local folder")
+        config = self.checkpoint.file("config.json")
+        if config is None:
+            where = f" in the subfolder {self._kwargs['subfolder']}" if self._kwargs.get("subfolder") else ""
+            raise PointFailure(
+                f"The model {self.name} has no config.json{where}, so it is not a transformers checkpoint. "
+                "Name a model saved with save_pretrained."
+            )
+        self._folder, self._settings = config.parent, read_json(config)  # the weights are there after `fetch`
 
     def fingerprint(self) -> str:
-        return self.checkpoint.fingerprint()
+        return folder_digest(self._folder) if self.checkpoint.is_local else str(self.checkpoint.revision)
 
     @property
     def source_kwargs(self) -> dict[str, Any]:
@@ -46,7 +54,7 @@ class Pretrained(Source):
     @cached_property
     def config(self) -> Any:
         extra = {key: value for key, value in self._kwargs.items() if key not in (*HUB_KEYS, *CODE_KEYS)}
-        saved = self.checkpoint.settings
+        model_type = self._settings.get("model_type")
         try:
             with self._in_transformers():
                 config, unused = transformers.AutoConfig.from_pretrained(
@@ -58,10 +66,10 @@ class Pretrained(Source):
                     f"The model {self.name} brings code of its own. Read it, and if you trust it, "
                     "add backend.model_kwargs.trust_remote_code=true."
                 ) from error
-            if saved.get("model_type") in transformers.CONFIG_MAPPING:
+            if model_type in transformers.CONFIG_MAPPING:
                 raise
             raise Unsupported(
-                f"The config.json of {self.name} has the model_type {saved.get('model_type')}, which transformers "
+                f"The config.json of {self.name} has the model_type {model_type}, which transformers "
                 f"{transformers.__version__} does not know. Name a transformers checkpoint, or upgrade transformers."
             ) from error
         self._loader_kwargs = {key: value for key, value in extra.items() if key in unused}
@@ -70,7 +78,7 @@ class Pretrained(Source):
         override(config, self._overrides, "model.overrides.")
         if self.random_weights and config.dtype is None and self.checkpoint.is_local:
             with suppress(PointFailure):  # the weights need not be there, or whole
-                config.dtype = SavedTensors(self.checkpoint.folder).dtype
+                config.dtype = SavedTensors(self._folder).dtype
         return config
 
     @cached_property
@@ -106,13 +114,23 @@ class Pretrained(Source):
 
     def fetch(self) -> None:
         _ = self.generation_settings
-        if not self.random_weights:
-            self.checkpoint.fetch_weights(self._kwargs.get("variant"), self._kwargs.get("use_safetensors"))
-            for filename in internals.extra_files(self.config):
-                self.checkpoint.file(filename)
+        if self.random_weights:
+            for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
+                self.session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
             return
-        for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
-            self.session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
+        tag = f".{self._kwargs['variant']}" if self._kwargs.get("variant") else ""
+        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+        pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
+        names = {None: safe + pickled, True: safe, False: pickled}[self._kwargs.get("use_safetensors")]
+        found = self.checkpoint.first(names)
+        shards = read_json(found).get("weight_map", {}).values() if found and found.suffix == ".json" else ()
+        if not (found and all(map(self.checkpoint.file, sorted(set(shards))))):
+            raise PointFailure(
+                f"The weights of {self.name} were not found: {safe[0]}, {pickled[0]} or a shard is missing. "
+                "Check the checkpoint, and the connection if it is not downloaded yet."
+            )
+        for filename in internals.extra_files(self.config):
+            self.checkpoint.file(filename)
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
         with self._in_transformers():
@@ -121,30 +139,26 @@ class Pretrained(Source):
     def _with_random_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
         config, dtype = copy.deepcopy(self.config_for(model_class)), self._dtype(loader)
         if stored := vars(config).pop("quantization_config", None):
-            loader["quantization_config"] = self._quantized_afresh(stored)
+            if (method := stored.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+                raise Unsupported(
+                    f"The model {self.name} is stored quantized with {method}, and backend.no_weights cannot make such "
+                    "weights. Remove that key, or name the unquantized model and choose a quantization for it."
+                )
+            loader["quantization_config"] = transformers.BitsAndBytesConfig.from_dict(stored)
         if saved := self.generation_settings:
             generation = transformers.GenerationConfig.from_dict(dict(saved))
         else:  # an older checkpoint has these settings in its config.json
-            generation = transformers.GenerationConfig.from_model_config(self.checkpoint.settings)
+            generation = transformers.GenerationConfig.from_model_config(self._settings)
         state = random_state(self.session, model_class, config, dtype)
         arguments = loader | {"config": config, "dtype": dtype, "generation_config": generation}
         return self._load(model_class, state_dict=state, **arguments)[0]
 
-    def _quantized_afresh(self, stored: dict[str, Any]) -> Any:
-        method = stored.get("quant_method", "bitsandbytes")
-        if method != "bitsandbytes":
-            raise Unsupported(
-                f"The model {self.name} is stored quantized with {method}, and backend.no_weights cannot make such "
-                "weights. Remove that key, or name the unquantized model and choose a quantization for it."
-            )
-        return transformers.BitsAndBytesConfig.from_dict(stored)
-
     def _with_own_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
         try:
-            model, report = self._load(model_class, self.checkpoint.folder, **loader)
+            model, report = self._load(model_class, self._folder, **loader)
         except SafetensorError as error:
             raise PointFailure(
-                f"A weights file in {self.checkpoint.folder} is damaged or incomplete ({error}). Fetch it again."
+                f"A weights file in {self._folder} is damaged or incomplete ({error}). Fetch it again."
             ) from error
         except RuntimeError as error:
             if "ignore_mismatched_sizes" not in str(error):

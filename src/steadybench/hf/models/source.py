@@ -6,16 +6,48 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 
 from steadybench.config.architecture import OWN_ATTENTION
 from steadybench.config.schema import locate
 from steadybench.config.tasks import TASKS, Task
-from steadybench.core.errors import Unsupported
+from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.models import internals
 from steadybench.hf.models.hub import HUB_KEYS, Repository
 from steadybench.measure.session import Session
 
 CODE_KEYS = ("trust_remote_code", "code_revision", "revision")
+
+
+def override(config: Any, overrides: dict[str, Any], prefix: str) -> None:
+    """Changes a config before its model is built."""
+    for key, value in overrides.items():
+        current = getattr(config, key, None)
+        rope = getattr(config, "rope_parameters", None) or {}
+        if key in ("dtype", "torch_dtype"):
+            raise Unsupported(f"{prefix}{key} is refused. Use backend.torch_dtype instead.")
+        if isinstance(current, transformers.PreTrainedConfig) and isinstance(value, dict):
+            override(current, value, f"{prefix}{key}.")
+        elif key in rope:  # transformers reads rope_theta and its kin from this map only
+            rope[key] = value
+        elif hasattr(config, key) and not callable(current):
+            merged = current | value if isinstance(current, dict) and isinstance(value, dict) else value
+            try:
+                setattr(config, key, merged)
+            except Exception as error:
+                raise Unsupported(f"{prefix}{key}={value} is not valid: {' '.join(str(error).split())}") from error
+        else:
+            known = sorted(name for name in (*vars(config), *config.attribute_map, *rope) if name[0] != "_")
+            raise Unsupported(f"{prefix}{key} is not in this model's config. {suggest(key, known, 'keys')}")
+    kinds = vars(config).get("layer_types")
+    if kinds and "layer_types" not in overrides and "num_hidden_layers" in overrides:
+        config.layer_types = [kinds[index % len(kinds)] for index in range(config.num_hidden_layers)]
+    if overrides:
+        try:
+            getattr(config, "validate", lambda: None)()
+        except Exception as error:
+            cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+            raise Unsupported(f"{prefix.rstrip('.')} gives a config that is not valid: {cause}. Correct it.") from error
 
 
 def _by_model_type(config: Any, candidates: list[Task]) -> list[Task]:
@@ -47,9 +79,9 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """Changes when the model's files do. The experiment's own keys, such as the seed, are no part of it."""
 
-    @abstractmethod
     def fetch(self) -> None:
         """Get whatever `instantiate` will read."""
+        return
 
     @abstractmethod
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ A score comes from its columns in NumPy alone: intervals need it thousands of ti
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,12 @@ def _counts(columns: Columns) -> tuple[Array, Array, Array]:
     return right, said, true
 
 
-def _over_classes(score: str, average: str) -> Callable[[Columns], float]:
-    def formula(columns: Columns) -> float:
-        right, said, true = _counts(columns)
-        each = _share(*{"precision": (right, said), "recall": (right, true), "f1": (2 * right, said + true)}[score])
-        if average == "binary":
-            return float(each[1])
-        return float(np.average(each, weights=true if average == "weighted" else said + true > 0))
-
-    return formula
+def _over_classes(score: str, average: str, columns: Columns) -> float:
+    right, said, true = _counts(columns)
+    each = _share(*{"precision": (right, said), "recall": (right, true), "f1": (2 * right, said + true)}[score])
+    if average == "binary":
+        return float(each[1])
+    return float(np.average(each, weights=true if average == "weighted" else said + true > 0))
 
 
 def _matthews(columns: Columns) -> float:
@@ -70,9 +68,9 @@ def _classes(average: str) -> dict[str, Callable[[Columns], float]]:
     return {
         "accuracy": lambda c: float(np.mean(c["label"] == c["predicted"])),
         "top5_accuracy": lambda c: float(np.mean(c["place"] < 5)),
-        **{score: _over_classes(score, average) for score in ("f1", "precision", "recall")},
-        "f1_macro": _over_classes("f1", "macro"),
-        "f1_weighted": _over_classes("f1", "weighted"),
+        **{score: partial(_over_classes, score, average) for score in ("f1", "precision", "recall")},
+        "f1_macro": partial(_over_classes, "f1", "macro"),
+        "f1_weighted": partial(_over_classes, "f1", "weighted"),
         "matthews_correlation": _matthews,
     }
 

@@ -13,8 +13,8 @@ import torch
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.core.errors import Unsupported
 from steadybench.hf.data import cells
+from steadybench.hf.data.cells import Labels, are_unnamed, listed, model_labels
 from steadybench.hf.data.examples import Examples, Piece
-from steadybench.hf.data.labels import Labels, are_unnamed, listed, model_labels
 from steadybench.hf.data.splits import digest
 from steadybench.hf.data.table import plain, shown
 from steadybench.hf.models.source import Source

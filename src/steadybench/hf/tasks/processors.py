@@ -28,6 +28,7 @@ class Processors:
         self._kwargs = session.experiment.backend.processor_kwargs
         self._used_keys: set[str] = set()
         self.used_name: str | None = None
+        self.chosen_by_user = bool(self._named or self._kwargs.keys() - _LOADER_KEYS)
         inherited = source.source_kwargs
         if self._named:  # what describes the model's own repository does not carry over to another
             inherited = {key: inherited[key] for key in ("token", "cache_dir", "local_files_only") if key in inherited}
@@ -110,10 +111,6 @@ class Processors:
         """One setting of the image processor or feature extractor, or None."""
         saved, given = self._settings.get(key), self.given(key)
         return saved if given is None else given
-
-    @property
-    def chosen_by_user(self) -> bool:
-        return bool(self._named or self._kwargs.keys() - _LOADER_KEYS)
 
     def note_unused(self) -> None:
         if self._named not in (None, self._session.experiment.backend.model) and not self.used_name:
