@@ -3,12 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from steadybench.engines.pytorch.base import because, placed
-from steadybench.hf.models import internals
-from steadybench.measure.engine import Arrays
 from steadybench.measure.meters import Unavailable
 
 _OUTPUT_FIELDS = ("cache", "past_key_values", "cache_params", "state", "mems")
@@ -64,26 +60,3 @@ def _layer(layer: Any, cross: bool) -> Layer:
     window = getattr(layer, "sliding_window", growing[0].shape[-2]) if sliding else None
     per_token = sum(part.nbytes // part.shape[-2] for part in growing)
     return Layer(per_token, int(layer.get_seq_length()), window, state, cross)
-
-
-class _NoValues(TorchDispatchMode):
-    """A tensor on `meta` has no values. Code that asks for one, to choose a mask or a rotary table, gets zero."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        return func(*args, **kwargs or {})
-
-
-def traced(model: Any, dtype: torch.dtype, arrays: Arrays) -> list[Layer]:
-    """Runs an outline once, to see what it caches. It changes the outline's dtype. Raises Unavailable."""
-    inputs = placed({name: torch.from_numpy(array) for name, array in arrays.items()}, "meta", dtype)
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long, device="meta")
-    internals.batch_experts(model)
-    try:
-        with torch.no_grad(), _NoValues():
-            output = model.to(dtype).eval()(**inputs, use_cache=True)
-    except Exception as error:
-        raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
-    return layers(cache_in(output))

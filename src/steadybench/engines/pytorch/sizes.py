@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -22,7 +23,7 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.engines.pytorch import kv
-from steadybench.engines.pytorch.base import because, device_name
+from steadybench.engines.pytorch.base import because, device_name, placed
 from steadybench.engines.pytorch.compile import GROWING_CACHES
 from steadybench.engines.pytorch.engine import PyTorchEngine
 from steadybench.engines.pytorch.module import matching
@@ -62,6 +63,29 @@ def _packed_bytes(layer: Any, spec: BnbConfig, repacks: bool) -> int:
 def _is_split(name: str, plan: dict[str, Any]) -> bool:
     general = re.sub(r"\.\d+\.", ".*.", name)
     return any(_SPLIT.search(str(plan.get(key))) for key in (general, general.rpartition(".")[0]))
+
+
+class _NoValues(TorchDispatchMode):
+    """A tensor on `meta` has no values. Code that asks for one, to choose a mask or a rotary table, gets zero."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        return func(*args, **kwargs or {})
+
+
+def _traced(model: Any, dtype: torch.dtype, arrays: Inputs) -> list[kv.Layer]:
+    """Runs an outline once, to see what it caches. It changes the outline's dtype. Raises Unavailable."""
+    inputs = placed({name: torch.from_numpy(array) for name, array in arrays.items()}, "meta", dtype)
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long, device="meta")
+    internals.batch_experts(model)
+    try:
+        with torch.no_grad(), _NoValues():
+            output = model.to(dtype).eval()(**inputs, use_cache=True)
+    except Exception as error:
+        raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
+    return kv.layers(kv.cache_in(output))
 
 
 class Memo:
@@ -193,7 +217,7 @@ class Sizes:
         maker = InputMaker(self._session, self.source, shapes, new_tokens)
 
         def traced(key: Any, inputs: Inputs) -> list[kv.Layer]:
-            return self._memo.get(["cache", dtype, key], lambda: kv.traced(_outline(self._first), dtype, inputs))
+            return self._memo.get(["cache", dtype, key], lambda: _traced(_outline(self._first), dtype, inputs))
 
         if side := _TEXT_SIDES.get(self.task.inputs):  # lengths alone, so that no tokenizer is read
             length = text.fit(maker, "sequence_length", side, text.SHORT, new_tokens if side == "decoder" else 0)
