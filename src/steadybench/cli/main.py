@@ -1,6 +1,8 @@
 """Picks the subcommand, and turns every expected failure into a message and an exit code."""
 
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -47,6 +49,8 @@ def _hang_up(number: int, _: object) -> None:
 
 
 def _own_the_process(command: str) -> None:
+    gc.set_threshold(100_000)  # imports make little garbage, and scanning for it takes a tenth of a short command
+    atexit.register(gc.freeze)  # as does the last scan
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's way to say Ctrl-C
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, _hang_up)

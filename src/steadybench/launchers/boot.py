@@ -4,6 +4,7 @@ It loads steadybench from where this file lies and adds nothing else to the path
 needs no copy of steadybench, and both ends of a channel always run the same code.
 """
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -13,6 +14,7 @@ import sys
 def boot() -> None:
     if tuple(sys.version_info) < (3, 11):
         sys.exit("steadybench needs Python 3.11 or newer, and launcher.python is " + sys.version.split()[0])
+    gc.disable()  # while importing, which makes almost no garbage
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
     spec = importlib.util.spec_from_file_location("steadybench", os.path.join(os.path.dirname(here), "__init__.py"))
@@ -21,7 +23,10 @@ def boot() -> None:
     spec.loader.exec_module(package)
     importlib.import_module("steadybench.system.environment").keep_variables()
     module, _, function = sys.argv[1].rpartition(".")
-    getattr(importlib.import_module(module), function)(*map(int, sys.argv[2:]))
+    start = getattr(importlib.import_module(module), function)
+    gc.freeze()
+    gc.enable()
+    start(*map(int, sys.argv[2:]))
 
 
 if __name__ == "__main__":
