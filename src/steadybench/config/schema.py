@@ -136,7 +136,7 @@ class Section:
         if cls.role(name) is Role.SECRET:
             redact.declare(name, value)
         if isinstance(hint, type) and issubclass(hint, Section):
-            hint = _under(f"{cls.prefix}{name}.", hint)
+            hint = _under(f"{cls.prefix}{name}.", _hints(cls)[name])
             if isinstance(value, hint):
                 return value
             return hint.from_dict({} if value is None else vars(value) if isinstance(value, Section) else value)
