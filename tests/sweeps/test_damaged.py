@@ -14,7 +14,7 @@ from steadybench.core.store import PointFolder
 from steadybench.views.html import page
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "result.v1.json"
-GONE = object()
+GONE = ...
 
 
 def damaged(data, keys, value):
