@@ -177,6 +177,11 @@ def test_a_429_never_means_that_a_file_is_absent(live, hub, uncached, impatient)
     assert live(*uncached).engine.base.generation_config.use_cache is False
 
 
+def test_a_mirrors_bare_404_means_that_a_file_is_absent(live, hub, uncached):
+    hub.faults = {"generation_config.json": 404}
+    assert live(*uncached).engine.base.generation_config.use_cache
+
+
 def test_offline_mode_says_what_it_went_without(live, hub, uncached, monkeypatch):
     for name in ("config.json", "model.safetensors"):
         hf_hub_download("acme/uncached", name)

@@ -68,7 +68,7 @@ def test_a_saved_model_is_read_back_with_the_same_logits(chosen, tmp_path):
     source = source_of(*chosen, "model.init_method.use_mup=null", f"model.init_method.path={tmp_path}")
     again = source.instantiate(source.model_class("AutoModelForCausalLM"))
     assert torch.equal(logits(again), logits(model))
-    assert not source._session.warnings and not source.random_weights
+    assert not source.session.warnings and not source.random_weights
     assert again.num_parameters() == model.num_parameters()
 
 

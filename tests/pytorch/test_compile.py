@@ -110,7 +110,7 @@ def test_skipped_cuda_graphs_are_a_warning_on_a_gpu(start, small, monkeypatch):
     step.prepare({})
     cudagraph_utils.log_cudagraph_skip_and_bump_counter("skipping cudagraphs due to mutated inputs")
     assert "skipped_cuda_graphs" not in step.effective(None) and not said(scenario, "cuda_graphs_skipped")
-    monkeypatch.setattr(scenario.engine, "device", torch.device("cuda"))
+    monkeypatch.setattr(scenario.session, "device", "cuda")
     assert step.effective(None)["skipped_cuda_graphs"] == 1
     assert "without CUDA graphs" in said(scenario, "cuda_graphs_skipped")
 

@@ -11,6 +11,7 @@ from steadybench.measure.own_code import OwnCode
 
 class PythonEngine(Engine):
     subject: OwnCode
+    shortest_call = 2e-4  # or millions of samples of a trivial function would fill the memory being measured
 
     def prepare(self) -> None:
         self._factory = self.subject.find_factory()

@@ -87,6 +87,8 @@ class Engine(ABC):
     A scenario calls `claim`, `prepare`, `load`, then `forward` or `generate`, and `effective` last.
     """
 
+    shortest_call = 0.0  # seconds; see `Loop`
+
     def __init__(self, session: Session, subject: Subject, workload: Workload) -> None:
         self.session = session
         self.subject = subject

@@ -12,8 +12,6 @@ from steadybench.system.cpu import CpuWatch
 WARMUP_SECONDS = 10.0  # an automatic warm-up gives up after this long,
 WARMUP_CALLS = 6  # but not before this many calls
 PROGRESS_SECONDS = 0.5
-# A shorter call counts as this long towards a duration. Millions of samples would fill the memory being measured.
-SHORTEST_CALL = 2e-4
 _SHORTEST_WATCH = 1.0  # seconds; a moment's crowd is not worth a word
 
 
@@ -22,6 +20,7 @@ class Loop:
     timed_call: Callable[[], Call]
     report: Callable[[Progress], None] = lambda event: None
     ranks: Ranks = field(default_factory=Ranks)
+    shortest_call: float = 0.0  # a shorter one counts as this long towards a duration
     now: Callable[[], float] = time.monotonic
     _reported_at: float = 0.0
     _watch: CpuWatch = field(default_factory=CpuWatch)
@@ -56,7 +55,7 @@ class Loop:
         while True:
             self._report(Progress("warming up", len(times) - 1, None, f"{len(times) - 1} calls, not steady yet"))
             times.append(self.call()["latency"])
-            spent += max(times[-1], SHORTEST_CALL)
+            spent += max(times[-1], self.shortest_call)
             steady = self.ranks.all_agree(stats.is_steady(times))
             if steady or self.ranks.all_agree(spent >= WARMUP_SECONDS and len(times) > WARMUP_CALLS):
                 return times[1:], steady
@@ -69,5 +68,5 @@ class Loop:
             share = min(len(calls) / iterations, spent / duration if duration else 1)
             self._report(Progress("measuring", share, 1, f"{len(calls)} calls"))
             calls.append(self.call())
-            spent += max(calls[-1]["latency"], SHORTEST_CALL)
+            spent += max(calls[-1]["latency"], self.shortest_call)
         return calls

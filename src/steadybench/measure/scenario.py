@@ -131,7 +131,7 @@ class TimedScenario(Scenario):
         self._trial_meters = self.readings.start(meters)
         self._load()
         self.clock = self.engine.clock()
-        self.loop = Loop(self._bind(self.clock), session.report, session.ranks)
+        self.loop = Loop(self._bind(self.clock), session.report, session.ranks, self.engine.shortest_call)
         session.report(Progress("first call", stage=Stage.FIRST_CALL))
         try:
             self.first_call = self.loop.call()

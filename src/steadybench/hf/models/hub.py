@@ -66,6 +66,11 @@ def ask(name: str, revision: str | None = None, token: Any = None) -> Answer:
         return silence
 
 
+def _status(error: Exception) -> int | None:
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    return cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+
+
 def offline_if(trouble: str | None) -> AbstractContextManager[None]:
     """Held around a library's own look-ups, which would retry for minutes."""
     return swap.items(vars(constants), {"HF_HUB_OFFLINE": True} if trouble else {})
@@ -168,14 +173,15 @@ class Repository:
             found = huggingface_hub.hf_hub_download(
                 self.name, filename, revision=self.revision, tqdm_class=bar, **self.hub_kwargs
             )
-        except errors.RemoteEntryNotFoundError:
-            if self._root:  # a mirror's answer may lack what the client needs to note it
+        except Exception as error:
+            # A mirror's 404 may lack the headers by which the client tells an absent file, and notes it.
+            if not (isinstance(error, errors.RemoteEntryNotFoundError) or (self._root and _status(error) == 404)):
+                raise PointFailure(self._explain(error, filename)) from error
+            if self._root:
                 with suppress(OSError):
                     self._absence(filename).parent.mkdir(parents=True, exist_ok=True)
                     self._absence(filename).touch()
             return None
-        except Exception as error:
-            raise PointFailure(self._explain(error, filename)) from error
         parts = Path(found).parts
         self._pin(parts[parts.index(self._store.name) + 2])
         return Path(found)
@@ -190,8 +196,7 @@ class Repository:
         if isinstance(error, errors.RevisionNotFoundError):
             key = "model.revision" if self._noun == "model" else "backend.processor_kwargs.revision"
             return f"{subject} has no revision {self.revision}. Check {key}."
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        status = _status(error)
         if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
             return (
                 f"{subject} was not found: there is no such folder, and the hub does not give it to you. "
