@@ -67,7 +67,7 @@ def _check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
                 f"--metric {name} needs scenario.method={metric.method} and scenario.latency=true. Set those, or "
                 "gate both kinds of call with -m scenario.method=forward,generate."
             )
-        if metric.unit == "B" and not any(offer.memory for offer in offers):
+        if metric.metered and not any(offer.memory for offer in offers):
             raise ConfigError(f"--metric {name} needs scenario.memory=true. Set it, or leave the metric out.")
 
 
@@ -191,7 +191,7 @@ class _Point:
         work = any(metric.name.startswith("efficiency.") for metric in named)
         of_calls = not named or work or any(metric.method for metric in named)
         timed = of_calls and all(offer.method for offer in offers.values())
-        memory = not named or any(metric.unit == "B" for metric in named)
+        memory = not named or any(metric.metered for metric in named)
         match = Match(self._bench, entrants, timed=timed, memory=memory, work=work)
         if self._limits.alternate:
             match.alternate("--alternate was given")
@@ -199,13 +199,15 @@ class _Point:
         pair_seconds = 0.0
         try:
             while not seconds or (not evidence.is_enough() and sum(seconds) + pair_seconds <= budget):
+                started = time.monotonic()
                 pair = match.play()
+                took = time.monotonic() - started  # with an attempt that did not fit, which made the first start
                 pairs.save(self._folder, len(seconds) + 1, pair)
                 evidence.add(pair)
                 self._pass_on_warnings({side: pair["sides"][side]["ranks"] for side in SIDES})
                 if not seconds:
                     self._contrast(pair, entrants)
-                seconds.append(pair["seconds"] - (0 if seconds else sum(each.first_start for each in entrants)))
+                seconds.append(took - (0 if seconds else sum(each.first_start for each in entrants)))
                 pair_seconds = median(seconds[1:] or seconds)
                 detail = f"pair {len(seconds)}, {sum(seconds):.0f} s of at most {budget:g} s"
                 self._bench.observer.progress(Progress("measuring pairs", sum(seconds), budget, detail))
