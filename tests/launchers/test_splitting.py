@@ -134,7 +134,7 @@ def test_deepspeed_refuses_arguments_that_cannot_work(live, llama, argument, wor
 def test_deepspeeds_cuda_graph_applies_to_forward_alone(live, llama, monkeypatch, method):
     engine = live(f"backend.model={llama}", DEEPSPEED, f"scenario.method={method}").engine
     assert engine.effective()["deepspeed_cuda_graph"] is False
-    monkeypatch.setattr(engine, "device", torch.device("cuda"))
+    monkeypatch.setattr(engine.session, "device", "cuda")
     monkeypatch.setattr(engine.config, "deepspeed_inference_config", {"enable_cuda_graph": True})
     step = DeepSpeed(engine)
     step.prepare({})

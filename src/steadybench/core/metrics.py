@@ -17,6 +17,7 @@ class Definition:
     _: KW_ONLY
     higher_is_better: bool = False
     method: str | None = None  # the only kind of call that has it
+    metered: bool = False  # a Meter reads it, in the pass that `scenario.memory` turns on. It may be 0
     gated: bool = False  # judged by a gate or a comparison that names no metric
     column: str | None = None  # its header, if a table of many points has it unasked
     percent: bool = False  # a score that reads as a percentage, and its changes as points
@@ -34,8 +35,9 @@ def _one_off(name: str, label: str) -> Definition:
     return Definition(name, label, "s", lambda ranks: samples.one_off(ranks, name))
 
 
-def _memory(name: str, label: str, gated: bool = True, column: str | None = None) -> Definition:
-    return Definition(name, label, "B", lambda ranks: samples.memory(ranks, name), gated=gated, column=column)
+def _metered(name: str, label: str, unit: str = "B", gated: bool = True, column: str | None = None) -> Definition:
+    readings = partial(samples.memory, name=name)
+    return Definition(name, label, unit, readings, metered=True, gated=gated, column=column)
 
 
 def _score(name: str, label: str, higher: bool = True, percent: bool = False, column: str | None = None) -> Definition:
@@ -58,11 +60,11 @@ _ROWS = (
     Definition("first_call.latency", "First call", "s", lambda ranks: [max(r["first_call"]["latency"] for r in ranks)]),
     _one_off("compile.latency", "Compile"),
 
-    _memory("memory.weights", "Weights", column="weights"),
-    _memory("memory.working", "Working memory"),
-    _memory("memory.peak", "Peak process memory", column="peak"),
-    _memory("memory.device_peak", "Peak GPU memory", column="GPU peak"),
-    _memory("memory.device_reserved", "GPU memory reserved", gated=False),
+    _metered("memory.weights", "Weights", column="weights"),
+    _metered("memory.working", "Working memory"),
+    _metered("memory.peak", "Peak process memory", column="peak"),
+    _metered("memory.device_peak", "Peak GPU memory", column="GPU peak"),
+    _metered("memory.device_reserved", "GPU memory reserved", gated=False),
     Definition("energy.total", "Energy", "J", lambda ranks: []),
 
     _rate("efficiency.flops", "Arithmetic rate", "FLOP/s", partial(samples.rates, kind="flops")),

@@ -128,7 +128,7 @@ def _judge(found: Comparison, sides: dict[str, Result], shares: int) -> None:
         scale, estimate = Scale(found.metric, found.threshold, old.value), rule.Estimate(0)
         if not found.reason:
             a, b = ([scale.of(value) for value in figure.trials] for figure in (old, new))
-            estimate = rule.extremes(a, b) if scale.is_memory else rule.unpaired(a, b, shares / test.alarms)
+            estimate = rule.extremes(a, b) if scale.is_linear else rule.unpaired(a, b, shares / test.alarms)
         readings.append(scale.read(estimate.at(scale.of(new.value) - scale.of(old.value)), test, new.value))
         found.allowed = scale.allowed
     found.conclude(*readings)

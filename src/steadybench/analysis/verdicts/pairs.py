@@ -154,7 +154,7 @@ class Evidence:
             estimate = rule.sequential(harms, self._shares / test.alarms)
             if series.name == _EXACT:
                 estimate = rule.extremes(*series.values.values())
-            readings.append(scale.read(estimate, test, fmean(series.values[CANDIDATE]) if scale.is_memory else None))
+            readings.append(scale.read(estimate, test, fmean(series.values[CANDIDATE]) if scale.is_linear else None))
             found.count, found.allowed = len(harms), scale.allowed
         found.conclude(*readings)
         return found

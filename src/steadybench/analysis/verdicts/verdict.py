@@ -59,22 +59,22 @@ class Comparison(Reading):
 
 
 class Scale:
-    """Between a metric's values and harm. Times are compared as log-ratios, and bytes, which can be 0, as they are."""
+    """Between a metric's values and harm. Times are compared as log-ratios, and a meter's readings as they are."""
 
     def __init__(self, name: str, threshold: float, baseline: float) -> None:
         metric = definition(name)
-        self.is_memory = metric.unit == "B"
+        self.is_linear = metric.metered
         self._sign = -1 if metric.higher_is_better else 1
         self._baseline = baseline
         noise = _NOISE_BYTES.get(name, 0)
         self.allowed = noise if noise > threshold * baseline else None
-        self.limit = max(threshold * baseline, noise) if self.is_memory else self.of(1 + self._sign * threshold)
+        self.limit = max(threshold * baseline, noise) if self.is_linear else self.of(1 + self._sign * threshold)
 
     def of(self, value: float) -> float:
-        return value if self.is_memory else self._sign * math.log(value)
+        return value if self.is_linear else self._sign * math.log(value)
 
     def change(self, harm: float) -> float:
-        if self.is_memory:
+        if self.is_linear:
             return max(-1, harm / (self._baseline or PAGE))
         return math.expm1(min(700, self._sign * harm))
 
