@@ -35,7 +35,11 @@ def device_variables(backend: BackendConfig, env: Mapping[str, str]) -> dict[str
 
 
 def worker_environment(experiment: Experiment) -> dict[str, str]:
-    merged = {**dict.fromkeys(_FOR_THE_LOG, "1"), **os.environ, **experiment.launcher.env}
+    merged = {
+        **dict.fromkeys((*_FOR_THE_LOG, "HF_HUB_DISABLE_TELEMETRY"), "1"),
+        **os.environ,
+        **experiment.launcher.env,
+    }
     env = {name: value for name, value in merged.items() if value is not None}
     return env | device_variables(experiment.backend, env)
 

@@ -8,6 +8,7 @@ the other.
 import importlib
 import logging
 import sys
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,7 @@ from steadybench.hf.models.census import dtype_name
 HUB_KERNEL = "kernels-community/quantization-bitsandbytes"
 _LOG = logging.getLogger("bitsandbytes.backends.cpu.ops")  # it would advise installing the package
 
-with swap.items(sys.modules, {"kernels": None}), swap.items(vars(_LOG), {"disabled": True}):
+with swap.items(sys.modules, {"kernels": ModuleType("kernels")}), swap.items(vars(_LOG), {"disabled": True}):
     _library = importlib.import_module("bitsandbytes")
 _cpu, _layers = _library.backends.cpu.ops, _library.nn
 
