@@ -71,6 +71,6 @@ $(BIN)/python:
 
 .venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing steadybench and every extra into .venv; the first time takes a few minutes."
-	$(INSTALL) ".[dev,deepspeed,onnx,slurm,torchao]"
+	$(INSTALL) ".[dev,deepspeed,onnx,optuna,slurm,torchao]"
 	@$(COMPILE)
 	@touch .venv/.core $@
