@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from steadybench.config.backend import BackendConfig, device_for, device_map
 from steadybench.config.custom import CustomConfig
+from steadybench.config.dataset import local_path
 from steadybench.config.quantization import BnbConfig, NoQuantization, resolve_map
 from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import Notices, agreed, checked, option
@@ -99,6 +100,13 @@ class PyTorchConfig(BackendConfig):
         None,
         "The cache of generate: `dynamic`, `static`, `offloaded`, `offloaded_static` or `quantized`.",
         lambda name: one_of(*_CACHES)(_OLD_CACHE_NAMES.get(name, name)),
+    )
+    draft_model: str | None = option(
+        None, "A hub name or a folder: a smaller model that proposes tokens, for speculative decoding.", local_path
+    )
+    prompt_lookup: bool = option(False, "Speculative decoding that proposes tokens by finding them in the prompt.")
+    draft_tokens: int | None = option(
+        None, "The most tokens proposed in a step: 10 by `prompt_lookup`, 20 by a `draft_model`.", at_least(1)
     )
     allow_tf32: bool = option(False, "TF32 on CUDA, for matmul and cuDNN both. `false` turns both off.")
     autocast_enabled: bool = option(False, "Run each call under `torch.autocast`, on the CPU as on a GPU.")

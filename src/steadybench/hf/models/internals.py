@@ -1,5 +1,7 @@
 """The private parts of transformers that we touch. `tests/models/test_internals.py` fails when one moves."""
 
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -71,6 +73,33 @@ def generation_settings(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     merged, _ = model._prepare_generation_config(None, **kwargs)
     defaults = generation_defaults()
     return {key: value for key in defaults if (value := getattr(merged, key)) not in (None, defaults[key])}
+
+
+def watch_drafts(model: Any, see: Callable[[int, int], None]) -> None:
+    """After each step of speculative decoding, `see` gets the number of tokens proposed and of those accepted."""
+
+    def watched(**arguments: Any) -> Any:
+        drafter = type(model)._get_candidate_generator(model, **arguments)
+        kind, weak = type(drafter), weakref.ref(drafter)  # a cycle would keep the draft's cache alive after the call
+
+        def update(input_ids: Any, scores: Any, accepted: int) -> None:
+            see(scores.shape[1] - 1, int(accepted))
+            kind.update_candidate_strategy(weak(), input_ids, scores, accepted)
+
+        drafter.update_candidate_strategy = update
+        return drafter
+
+    model._get_candidate_generator = watched
+
+
+def watch_stopping(model: Any, see: Callable[[list[Any]], None]) -> None:
+    """`see` gets the stopping rules of each generate call, whoever chose them."""
+
+    def watched(*arguments: Any, **named: Any) -> Any:
+        see(rules := type(model)._get_stopping_criteria(model, *arguments, **named))
+        return rules
+
+    model._get_stopping_criteria = watched
 
 
 def quantization_configs() -> dict[str, Any]:
