@@ -45,13 +45,14 @@ def record(result: Result) -> Record:
 
 def lookup(flat: Record, key: str) -> Any:
     """`latency` and `throughput` stand for those of the point's method, and a group's name for its choice."""
-    if key in _EITHER_METHOD:
+    if key.partition(".")[0] in _EITHER_METHOD:
         return flat.get(f"generate.{key}", flat.get(f"forward.{key}"))
     return flat.get(f"{key}.name" if key in GROUPS else key)
 
 
 def require_known(key: str, seen: Iterable[str]) -> None:
     known = [*_EITHER_METHOD, *GROUPS, *METRICS, *seen]
+    known += [name.partition(".")[2] for name in known if re.match(r"(forward|generate)\.(latency|throughput)", name)]
     if key not in known:
         near = [name for name in dict.fromkeys(known) if name.rpartition(".")[2] == key]
         guess = f"Did you mean {near[0]}? " if near else suggest(key, known).partition("Valid")[0]
@@ -61,7 +62,8 @@ def require_known(key: str, seen: Iterable[str]) -> None:
 def _metric(key: str) -> Definition | None:
     """The metric that a key names, or whose figure it names in the same unit, as `NAME.p90` does."""
     name, _, figure = key.rpartition(".")
-    return METRICS.get(f"forward.{key}" if key in _EITHER_METHOD else name if figure in _FIGURES else key)
+    name = name if figure in _FIGURES else key
+    return METRICS.get(f"forward.{name}" if name in _EITHER_METHOD else name)
 
 
 def sort_key(flat: Record, key: str) -> tuple[int, float, str]:
@@ -104,9 +106,14 @@ class Condition:
             )
         self.key, self.sign, self.wanted = key, sign, wanted
 
+    @property
+    def limit(self) -> float | None:
+        """The wanted number, in the metric's unit."""
+        return _number(self.key, self.wanted)
+
     def holds(self, flat: Record) -> bool:
         """A figure that was not measured is neither under nor over any limit."""
-        value, number = lookup(flat, self.key), _number(self.key, self.wanted)
+        value, number = lookup(flat, self.key), self.limit
         if isinstance(value, int | float) and not isinstance(value, bool) and number is not None:
             return _OPERATORS[self.sign](value, number)
         if self.sign[0] in "<>":

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +29,16 @@ def grouped(keyed: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
 
 def latency_metric(result: Result) -> str:
     return next((name for name in LATENCIES if name in result.metrics), "forward.latency")
+
+
+def work_of(result: Result) -> Hashable:
+    """Equal for two results when one timed call takes the same inputs and gives as many tokens, whatever the model.
+
+    Of the user's own code only a module's batch size is known, so its other arguments count as ways to do one job.
+    """
+    ran = [result.effective.get(key) for key in ("method", "input_shapes", "new_tokens", "inputs")]
+    sequences = next((rank["first_call"].get("sequences") for t in result.trials for rank in t["ranks"]), None)
+    return sys.intern(json.dumps([*ran, sequences, result.settings.get("scenario.inputs")], sort_keys=True))
 
 
 class Figure(NamedTuple):

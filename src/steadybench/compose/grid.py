@@ -1,101 +1,79 @@
 """The points of a command line: one, or the product of its sweeps. A point is built only when it is asked for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Override
-from hydra.types import RunMode
-
-from steadybench.compose import overrides
 from steadybench.compose.composer import Composer
-from steadybench.compose.yaml_file import placed
+from steadybench.compose.space import MOST_POINTS, Discrete, Space
 from steadybench.config import optimum_benchmark
 from steadybench.core import redact
 from steadybench.core.errors import ConfigError
 from steadybench.launchers.slurm import Queue
 from steadybench.studies.points import Point
 
-MOST_POINTS = 10_000
 _SUBMITIT = "hydra_plugins.hydra_submitit_launcher."  # it gives the keys, and none of its code runs
 
 
 class Grid(Sequence[Point]):
-    """In Hydra's order: the last sweep varies fastest, and the command line wins over `hydra.sweeper.params`."""
+    """The points of a space, in Hydra's order: the last sweep varies fastest."""
 
     def __init__(self, composer: Composer, lines: Sequence[str], multirun: bool = False) -> None:
-        self.composer = composer
-        sweeps = [line for line in lines if composer.parse(line).is_sweep_override()]
-        self.base = composer.base([line for line in lines if line not in sweeps])
-        self._typed = ["bench", *["-m"] * multirun, *composer.flags, *lines]
-        self.sweeping = multirun or self.base.hydra["mode"] == RunMode.MULTIRUN
-        if not str(self.base.hydra["sweeper"].get("_target_")).endswith(".BasicSweeper"):
-            raise ConfigError(
-                "Only Hydra's basic sweeper is supported, since every point is checked before the first runs."
-            )
-        if sweeps and not self.sweeping:
-            raise ConfigError(
-                f"{redact.scrub_override(sweeps[0])} gives several values. Add -m to sweep over them, "
-                "or write a list as [a,b] and text with a comma in quotes."
-            )
-        params = (self.base.hydra["sweeper"].get("params") or {}) if self.sweeping else {}
-        self._swept_in_file = params.keys() - {composer.parse(line).key_or_group for line in lines}
-        for key, value in params.items():
-            with placed(lambda _: self._place_of(key)):  # noqa: B023
-                composer.parse(f"{key}={value}")
-        self._axes = self._expand([*(f"{key}={value}" for key, value in params.items()), *lines])
-
-    @property
-    def command(self) -> list[str]:
-        return list(map(redact.scrub_override, self._typed))
-
-    @property
-    def notes(self) -> list[str]:
-        notes = self.base.notes(self.sweeping)
-        if self.composer.search.in_peer_style:
-            notes += optimum_benchmark.other_defaults(self.composer.given(self.lines(0)))
-        return [f"note: {note}" for note in notes]
-
-    def _place_of(self, key: str) -> str | None:
-        return self.base.place_of(f"hydra.sweeper.params.{key}") if key in self._swept_in_file else None
-
-    def _expand(self, lines: Sequence[str]) -> list[list[str]]:
-        kept: list[Override] = []
-        for new in map(self.composer.parse, lines):
-            kept = [*(old for old in kept if not self._replaces(new, old)), new]
-        sweeps = [override for override in kept if override.is_sweep_override()]
-        if hydra_key := next((override for override in sweeps if override.is_hydra_override()), None):
-            raise ConfigError(f"{hydra_key.input_line}: Hydra's own settings cannot be swept. Give one value.")
-        size = math.prod(overrides.sweep_size(override, MOST_POINTS) for override in sweeps)
+        self.space = Space(composer, lines, multirun)
+        self.composer, self.base, self.sweeping = composer, self.space.base, self.space.sweeping
+        self.overrides = list(map(redact.scrub_override, lines))
+        self.command = ["bench", *["-m"] * multirun, *composer.flags, *self.overrides]
+        self._axes: list[Discrete] = []
+        for axis in self.space.axes:
+            if not isinstance(axis, Discrete):
+                raise ConfigError(
+                    f"The interval of {axis.name} has no fixed values. Use a list (a,b) or range(start,stop,step), or "
+                    "let `bench tune` search it."
+                )
+            self._axes.append(axis)
+        size = math.prod(axis.size for axis in self._axes)
         if size > MOST_POINTS:
             raise ConfigError(
                 f"This grid has {size:,} points, and the limit is {MOST_POINTS:,}. Use fewer values, or split it into "
                 "several sweeps with the same output_dir."
             )
-        if not size:
-            raise ConfigError("The sweep has no points. Check that its ranges are not empty.")
-        return [overrides.swept(o) if o.is_sweep_override() else [str(o.input_line)] for o in kept]
+        self._cells = range(size) if self.space.is_product else list(self._kept(size))
+        if not self._cells:
+            raise ConfigError("exclude leaves no point. Give each of its maps all the keys of a combination to skip.")
 
-    def _replaces(self, new: Override, old: Override) -> bool:
-        """A map is merged into what stands before it, so it replaces nothing and is never dropped."""
-        if any(not o.is_sweep_override() and isinstance(o.value(), dict) for o in (new, old)):
-            return False
-        return (new.key_or_group, new.package, new.is_delete()) == (old.key_or_group, old.package, old.is_delete())
+    @property
+    def notes(self) -> list[str]:
+        notes = [*self.base.notes(self.sweeping), *self.space.notes()]
+        if self.composer.search.in_peer_style:
+            notes += optimum_benchmark.other_defaults(self.composer.given(self.lines(0)))
+        return [f"note: {note}" for note in notes]
+
+    def _choices(self, cell: int) -> list[list[str]]:
+        chosen = []
+        for axis in reversed(self._axes):
+            cell, index = divmod(cell, axis.size)
+            chosen.append(axis.choice(index))
+        return chosen[::-1]
+
+    def _kept(self, size: int) -> Iterator[int]:
+        """Cells that differ only in a key that their point lacks are one point."""
+        seen = set()
+        for cell in range(size):
+            lines = self.space.lines(self._choices(cell))
+            if tuple(lines) not in seen and not self.space.excluded(lines):
+                yield cell
+            seen.add(tuple(lines))
 
     def __len__(self) -> int:
-        return math.prod(map(len, self._axes))
+        return len(self._cells)
 
     def lines(self, position: int) -> list[str]:
         """The overrides of one point."""
         if not 0 <= position < len(self):
             raise IndexError(position)
-        chosen = []
-        for axis in reversed(self._axes):
-            position, index = divmod(position, len(axis))
-            chosen.append(axis[index])
-        return chosen[::-1]
+        return self.space.lines(self._choices(self._cells[position]))
 
     def filled_in(self, position: int, name: str, keys: dict[str, Any]) -> dict[str, Any]:
         """Some of Hydra's own keys as one point sees them. `name` is what an error calls them."""
@@ -104,15 +82,7 @@ class Grid(Sequence[Point]):
         return dict(self.composer.base(lines).resolved(data, list(map(self.composer.parse, lines)), position)[name])
 
     def __getitem__(self, position: int) -> Point:  # type: ignore[override]
-        lines = self.lines(position)
-        with placed(self._place_of):
-            experiment = self.composer.experiment(lines, self.sweeping, position)
-        shown = [redact.scrub_override(line) for line in lines]
-        label = " ".join(line for line, axis in zip(shown, self._axes, strict=True) if len(axis) > 1)
-        own = [
-            line for line in shown if not line.lstrip("+").startswith(("hydra/launcher", "hydra.launcher", "resume="))
-        ]
-        return Point(experiment, ["bench", *self.composer.flags, *own], label)
+        return self.space.point(self.lines(position), position)
 
 
 def queue_of(grid: Grid) -> Queue | None:

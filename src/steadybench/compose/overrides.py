@@ -2,15 +2,14 @@
 
 import copy
 import json
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from steadybench.compose.internals import MOST_DIGITS, MOST_LEVELS
@@ -20,6 +19,8 @@ from steadybench.core import redact
 from steadybench.core.errors import ConfigError
 
 _PLAIN = re.compile(r"[\w./@+:-]+", re.ASCII)
+_IN_QUOTES = r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\""""
+TOGETHER, EXCLUDE = "together", "exclude"  # no keys of a config: they shape a sweep
 
 
 def _quoted(text: str) -> str:
@@ -44,7 +45,7 @@ def written(value: Any) -> str:
 def parse(parser: OverridesParser, line: str) -> Override:
     redact.remember_in_text(line)
     key, equals, value = line.partition("=")
-    unquoted = re.sub(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\"""", "", value)
+    unquoted = re.sub(_IN_QUOTES, "", value)
     levels = accumulate((character in "[{(") - (character in "]})") for character in unquoted)
     if key.count(".") + max(levels, default=0) >= MOST_LEVELS:
         raise ConfigError(f"The override of {key[:80]} passes the limit of {MOST_LEVELS} levels of nesting.")
@@ -75,18 +76,31 @@ def parse(parser: OverridesParser, line: str) -> Override:
     raise ConfigError(f"The override {shown} cannot be read{detail}. Put odd text in quotes: \"{key}='text'\".")
 
 
-def sweep_size(override: Override, limit: int) -> int:
-    """How many values a sweep has. Only a range can be huge, and it is never expanded to find out."""
-    if not override.is_discrete_sweep():
-        raise ConfigError(f"{override.input_line} has no fixed values. Use a list (a,b) or range(start,stop,step).")
-    sweep = override.value()
-    if isinstance(sweep, RangeSweep):
-        if not sweep.step:
-            raise ConfigError(f"{override.input_line} has a step of 0. Give a step that reaches the end.")
-        size = ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step
-        if not size <= limit:
-            return math.ceil(min(1e18, size))
-    return len(list(islice(override.sweep_string_iterator(), limit + 1)))
+def _parts(text: str) -> list[str]:
+    """The pieces between those commas that no bracket or quote holds."""
+    parts, level = [""], 0
+    for token in re.findall(rf"{_IN_QUOTES}|\\?.", text, re.S):
+        level += (token in "[{(") - (token in "]})")
+        if token == "," and not level:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts if part.strip()]
+
+
+def maps(override: Override) -> list[list[str]]:
+    """`KEY={a:1,b:2},{a:3}` as the overrides in each of its maps, with their values as they were typed."""
+    typed = _typed(override)
+    wrapped = re.fullmatch(r"\[(.*)]|choice\((.*)\)", typed, re.S)
+    parts = _parts((wrapped[1] or wrapped[2] or "") if wrapped else typed)
+    if not parts or not all(part.startswith("{") for part in parts):
+        name = override.key_or_group
+        raise ConfigError(
+            f"{name} takes maps of keys and their values. Write it in quotes, as '{name}={{KEY:1,OTHER:a}},{{KEY:2,"
+            "OTHER:b}', or in a file as a list of maps.",
+            name,
+        )
+    return [["=".join(map(str.strip, item.split(":", 1))) for item in _parts(part[1:-1])] for part in parts]
 
 
 def apply(config: dict[str, Any], override: Override) -> None:

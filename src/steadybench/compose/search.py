@@ -19,6 +19,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from steadybench.compose.internals import MOST_CONFIGS, FileConfigSource, Loader, bounded, register
+from steadybench.compose.overrides import EXCLUDE, TOGETHER, written
 from steadybench.compose.yaml_file import place_in_defaults, place_of, read_yaml, text_of
 from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import DEFAULT_CONFIG, GROUPS, Experiment, flatten, packaged_configs
@@ -52,12 +53,19 @@ def _drop_empty_headings(section: dict[str, Any], headings: tuple[str, ...]) -> 
             _drop_empty_headings(section[key], _HYDRA_HEADINGS)
 
 
+def _param(key: str, value: Any) -> str:
+    if isinstance(value, list) and key.partition(".")[0] in (TOGETHER, EXCLUDE):
+        return written([flatten(item) if isinstance(item, dict) else item for item in value])
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def _tidy_hydra(hydra: dict[str, Any]) -> None:
     if str(hydra.get("mode")).upper() in ("RUN", "MULTIRUN"):
         hydra["mode"] = hydra["mode"].upper()
     if params := map_at(hydra, "sweeper.params"):  # each is the text of an override
-        flat = flatten(params).items()
-        hydra["sweeper"]["params"] = {key: item if isinstance(item, str) else json.dumps(item) for key, item in flat}
+        if isinstance(params.get(EXCLUDE), dict):
+            params[EXCLUDE] = [params[EXCLUDE]]
+        hydra["sweeper"]["params"] = {key: _param(key, item) for key, item in flatten(params).items()}
 
 
 def _is_default(entry: Any) -> bool:

@@ -209,7 +209,7 @@ class Group(Section):
                 raise ConfigError(f"{group} holds options, not one value. Put a space after each key's colon.", group)
             advice = f"To pick a choice in a file, put '- override {group}: {data}' last under 'defaults'."
             raise ConfigError(f"{group} holds options, so it cannot be {data!r}. {advice}", group)
-        target = cls._locate(str(data.get("_target_") or cls.choices()[0]._target_))
+        target = cls.class_of(data)
         siblings = {key for choice in cls.choices() for key in choice.key_names()} - set(target.key_names())
         built = target.of_keys({key: value for key, value in data.items() if key not in siblings})
         if built.name != target.name and not built.name.startswith(f"{target.name}_"):
@@ -223,7 +223,9 @@ class Group(Section):
         return built
 
     @classmethod
-    def _locate(cls, path: str) -> type[Self]:
+    def class_of(cls, data: Mapping[str, Any]) -> type[Self]:
+        """The choice that a block of keys is for."""
+        path = str(data.get("_target_") or cls.choices()[0]._target_)
         try:
             target = locate(path)
         except (ImportError, AttributeError, ValueError) as error:
