@@ -10,7 +10,7 @@ from steadybench.config.launcher import ProcessConfig
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core import redact, stats
 from steadybench.core.result import Environment, Notice, Rank, Result, Trial
-from steadybench.core.samples import latencies
+from steadybench.core.samples import levelled
 from steadybench.system import environment
 
 _SHORTEST_WATCH = 0.25  # seconds; the kernel counts CPU time in hundredths
@@ -38,7 +38,7 @@ def _busy(ranks: list[Rank]) -> str | None:
 
 def _doubts(ranks: list[Rank], asked: int | None) -> list[Notice]:
     """Each says what was seen and what to do. `asked` is the number of new tokens."""
-    first, times, found = ranks[0], latencies(ranks), {}
+    first, times, found = ranks[0], levelled(ranks), {}
     if first["steady"] is False:
         found["unsteady"] = (
             f"The timings were still moving after {len(first['warmup'])} warm-up calls ({sum(first['warmup']):.0f} s). "
@@ -65,7 +65,7 @@ def _doubts(ranks: list[Rank], asked: int | None) -> list[Notice]:
             "Raise the quota, or lower backend.intra_op_num_threads."
         )
     counts = {call["new_tokens"] for call in first["calls"] if "new_tokens" in call}
-    if counts - {asked}:
+    if counts - {asked} and "stop" not in first["effective"]:
         found["token_count"] = (
             f"{asked} new tokens were asked for, and calls made {', '.join(map(str, sorted(counts)))}. "
             "The rates use the real counts; check the model's generation config."

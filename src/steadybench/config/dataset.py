@@ -45,7 +45,7 @@ def slices(split: str) -> list[Slice]:
     return [Slice(match[1], match[2], match[3]) for match in _SLICE.finditer(split.replace(" ", ""))]
 
 
-def _encoding(value: str) -> str:
+def encoding_name(value: str) -> str:
     try:
         "a".encode(value)
     except LookupError:
@@ -54,7 +54,7 @@ def _encoding(value: str) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def _delimiter(value: str) -> str:
+def one_character(value: str) -> str:
     value = "\t" if value.lower() in ("tab", "\\t") else value
     if len(value) != 1 or value in '"\r\n':
         raise ValueError("Give one character, or the word tab.")
@@ -95,8 +95,8 @@ class DatasetConfig(Section):
     label_map: dict[str, Any] = option(
         dict, "From the data's labels to the model's, by name or number: `{neg: NEGATIVE, pos: 1}`.", _label_map
     )
-    encoding: str | None = option(None, "Of a text file that is not UTF-8, UTF-16 or UTF-32.", _encoding)
-    delimiter: str | None = option(None, "Of a CSV file: a character, or `tab`. Found from the header.", _delimiter)
+    encoding: str | None = option(None, "Of a text file that is not UTF-8, UTF-16 or UTF-32.", encoding_name)
+    delimiter: str | None = option(None, "Of a CSV file: a character, or `tab`. Found from the header.", one_character)
 
     def require_present(self) -> None:
         """Refuse a path that is neither here nor a possible hub name."""

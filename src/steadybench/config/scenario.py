@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from steadybench.config.dataset import local_path
-from steadybench.config.schema import Group, Notices, Role, Section, checked, count, not_applicable, option
-from steadybench.config.values import at_least, one_of, positive, share
+from steadybench.config.dataset import DatasetConfig, encoding_name, local_path, one_character
+from steadybench.config.schema import Group, Notices, Role, Section, checked, count, option
+from steadybench.config.values import at_least, one_of, positive, rule, share
 from steadybench.core.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 NEW_TOKENS = 32
 _LENGTH_KEYS = ("max_new_tokens", "min_new_tokens")
-_ENDS_EARLY = ("max_length", "min_length", "max_time", "stop_strings", "stopping_criteria")
+_ENDS_EARLY = ("max_length", "min_length", "max_time", "stopping_criteria")
+_MOST_ROWS, _LARGEST_FILE = 100_000, 2**31
+_OF_INPUTS = ("input_order", "input_rows", "input_columns", "input_encoding", "input_delimiter", "input_examples")
+_rows = rule(lambda rows: 1 <= rows <= _MOST_ROWS, f"Give a number from 1 to {_MOST_ROWS:,}.")
+_columns = rule(lambda names: len(names) in (1, 2), "Name one column, or two for pairs of texts.")
 effort = partial(option, role=Role.EFFORT)
 
 
@@ -42,7 +46,10 @@ def refuse_random_weights(experiment: "Experiment", what: str) -> None:
 
 @dataclass(kw_only=True)
 class InputShapes(Section):
-    """The size of the random inputs. One that is left unset comes from the task and the model."""
+    """The size of the random inputs. One that is left unset comes from the task and the model.
+
+    With `scenario.inputs` only `batch_size` applies, and `sequence_length` as the most tokens that a row keeps.
+    """
 
     prefix: ClassVar[str] = "scenario.input_shapes."
 
@@ -78,9 +85,10 @@ class ScenarioConfig(Group):
 
 @dataclass(kw_only=True)
 class InferenceConfig(ScenarioConfig):
-    """Times forward or generate calls on random inputs, and measures their memory."""
+    """Times forward or generate calls on random inputs or your own, and measures their memory."""
 
     implementation: ClassVar[str] = "steadybench.scenarios.inference.Inference"
+    lists = ("input_columns",)
 
     _target_: str = "steadybench.config.scenario.InferenceConfig"
     name: str = "inference"
@@ -89,16 +97,38 @@ class InferenceConfig(ScenarioConfig):
         "auto", "`forward` or `generate`. `auto` generates when the task does.", one_of("auto", "forward", "generate")
     )
     input_shapes: InputShapes = option(InputShapes, "The size of the inputs; see below.")
+    inputs: str | None = option(
+        None, "A file of texts or chats, or a folder of images or audio; see [inputs](inputs.md).", local_path
+    )
+    input_order: str = option(
+        "file", "Batch the rows in the order of the `file`, or `sorted` by length.", one_of("file", "sorted")
+    )
+    input_rows: int | None = option(
+        None, "The most rows to use; a larger file is sampled. 1,000 for forward calls on text, else 100.", _rows
+    )
+    input_columns: list[str] | None = option(
+        None, "The column to read, or two for pairs. Usual names, such as `text`, are found without it.", _columns
+    )
+    input_encoding: str | None = option(None, "Of a file that is not UTF-8, UTF-16 or UTF-32.", encoding_name)
+    input_delimiter: str | None = option(None, "Of a CSV file: a character, or `tab`.", one_character)
+    input_examples: int = effort(
+        0, "Keep the text of this many rows in the result, as the model was given it.", at_least(0)
+    )
+    stop: str = option(
+        "length",
+        "`length` generates exactly `new_tokens`. `natural` lets each row end by itself before that.",
+        one_of("length", "natural"),
+    )
     new_tokens: int | None = option(
         None,
-        "Exactly this many tokens are generated. `generate_kwargs.max_new_tokens` and `min_new_tokens` set it too.",
+        "The tokens to generate; see `stop`. `generate_kwargs.max_new_tokens` and `min_new_tokens` set it too.",
         at_least(1),
         implied=NEW_TOKENS,
     )
     warmup_runs: int | str = effort(
         "auto", "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.", _warmup
     )
-    iterations: int = effort(10, "The fewest timed calls in a trial.", at_least(1))
+    iterations: int = effort(10, "The fewest timed calls in a trial. `inputs` are run in whole passes.", at_least(1))
     duration: float = effort(3.0, "The fewest seconds of timed calls. 0 gives exactly `iterations`.", at_least(0))
     latency: bool = effort(True, "Time the calls.")
     memory: bool = effort(True, "Measure memory, in a pass of its own.")
@@ -113,8 +143,11 @@ class InferenceConfig(ScenarioConfig):
     )
     drift_data: str | None = option(
         None,
-        "For `drift`: a text file with a passage on each line, or a folder of images. A built-in text.",
+        "For `drift`: a text file with a passage on each line, or a folder of images. `inputs`, or a built-in text.",
         local_path,
+    )
+    drift_reference: str | None = option(
+        None, "For `drift`: the original of a checkpoint that is quantized already, by name or folder.", local_path
     )
     energy: bool = effort(False, "Energy is not measured. True lists it as unavailable, with the reason.")
     forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
@@ -122,27 +155,51 @@ class InferenceConfig(ScenarioConfig):
         dict, "Passed to each generate call. Decoding is greedy unless they say otherwise.", _generate_kwargs
     )
 
+    @property
+    def datasets(self) -> list[DatasetConfig]:
+        """The data that it reads."""
+        paths = [self.inputs, self.drift_data if self.drift else None]
+        return [DatasetConfig(path=path) for path in paths if path]
+
     def resolve(self) -> Notices:
         if not (self.latency or self.memory):
             raise Unsupported("scenario.latency and scenario.memory are both false. Set at least one to true.")
-        for key in (key for key in _ENDS_EARLY if self.generate_kwargs.get(key) is not None):
+        self._resolve_length()
+        if not self.latency:
+            yield from self.unused("iterations", "duration", because="scenario.latency is false")
+        if not self.drift:
+            yield from self.unused("drift_data", "drift_reference", because="scenario.drift is false")
+        if not self.inputs:
+            yield from self.unused(*_OF_INPUTS, because="scenario.inputs is not set")
+        for key, path in (("inputs", self.inputs), ("drift_data", self.drift and self.drift_data)):
+            if path and not os.path.exists(path):
+                raise Unsupported(f"scenario.{key}={path} was not found from {os.getcwd()}. Check the path.")
+        if self.inputs and (size := os.path.getsize(self.inputs)) > _LARGEST_FILE:
+            raise Unsupported(
+                f"scenario.inputs={self.inputs} holds {size / 2**30:.1f} GiB, and the limit is "
+                f"{_LARGEST_FILE // 2**30} GiB. Give a part of it."
+            )
+
+    def _resolve_length(self) -> None:
+        is_natural = self.stop == "natural"
+        refused = _ENDS_EARLY if is_natural else (*_ENDS_EARLY, "stop_strings")
+        for key in (key for key in refused if self.generate_kwargs.get(key) is not None):
+            step = "Add scenario.stop=natural" if key == "stop_strings" else "Use scenario.new_tokens instead"
             raise Unsupported(
                 f"scenario.generate_kwargs.{key} is refused, because every call must generate the same number of "
-                "tokens. Use scenario.new_tokens instead."
+                f"tokens. {step}."
             )
-        lengths = {f"generate_kwargs.{key}": self.generate_kwargs.get(key) for key in _LENGTH_KEYS}
+        keys = _LENGTH_KEYS[:1] if is_natural else _LENGTH_KEYS
+        lengths = {f"generate_kwargs.{key}": self.generate_kwargs.get(key) for key in keys}
         given = {key: number for key, number in {"new_tokens": self.new_tokens, **lengths}.items() if number}
         if len(set(given.values())) > 1:
             listed = " and ".join(f"scenario.{key}={number}" for key, number in given.items())
             raise Unsupported(f"{listed} differ, and a call generates one exact number of tokens. Keep one.")
         self.new_tokens = next(iter(given.values()), NEW_TOKENS)
-        if not self.latency:
-            yield from self.unused("iterations", "duration", because="scenario.latency is false")
-        if self.drift_data and not self.drift:
-            yield not_applicable("scenario.drift_data", "scenario.drift is false")
-        elif self.drift_data and not os.path.exists(self.drift_data):
+        if (fewest := self.generate_kwargs.get("min_new_tokens") or 0) > self.new_tokens:
             raise Unsupported(
-                f"scenario.drift_data={self.drift_data} was not found from {os.getcwd()}. Check the path."
+                f"scenario.generate_kwargs.min_new_tokens={fewest} is more than scenario.new_tokens={self.new_tokens}. "
+                "Raise scenario.new_tokens."
             )
 
     def resolve_with(self, experiment: "Experiment") -> Notices:

@@ -1,8 +1,8 @@
 """What the ranks of one trial recorded → the samples that metrics are made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from steadybench.core.result import Call, Rank, Trial
@@ -13,12 +13,53 @@ def slowest_calls(ranks: list[Rank]) -> list[Call]:
     return [max(calls, key=lambda call: call["latency"]) for calls in zip(*(r["calls"] for r in ranks), strict=True)]
 
 
+def _spans(calls: list[Call]) -> list[slice]:
+    starts = [index for index, call in enumerate(calls) if not index or not call.get("batch")]
+    return [slice(*span) for span in pairwise([*starts, len(calls)])]
+
+
+def rounds(ranks: list[Rank]) -> list[list[Rank]]:
+    """The ranks once for each round, with that round's calls alone: one call, or a pass over `scenario.inputs`."""
+    return [[rank | {"calls": rank["calls"][span]} for rank in ranks] for span in _spans(ranks[0]["calls"])]
+
+
+def _rates(ranks: list[Rank], work: Callable[[Call], float], seconds: Callable[[Call], float]) -> list[float]:
+    """For each round, all its work ÷ all its time. The rates of unlike batches have no median that means anything."""
+    calls = slowest_calls(ranks)
+    totals = [(sum(map(work, calls[span])), sum(map(seconds, calls[span]))) for span in _spans(calls)]
+    return [done / spent for done, spent in totals if done and spent > 0]
+
+
+def _latency(call: Call) -> float:
+    return call["latency"]
+
+
+def generated(call: Call) -> int:
+    """The new tokens of all its sequences, without the padding after one that stopped early."""
+    return sum(call.get("row_tokens", ())) or call["sequences"] * call["new_tokens"]
+
+
 def latencies(ranks: list[Rank]) -> list[float]:
     return [call["latency"] for call in slowest_calls(ranks)]
 
 
+def levelled(ranks: list[Rank]) -> list[float]:
+    """The latencies as if every batch were of the mean size, so that only the machine makes them differ."""
+    calls = slowest_calls(ranks)
+    by_batch: dict[int, list[float]] = {}
+    for call in calls:
+        by_batch.setdefault(call.get("batch", 0), []).append(call["latency"])
+    usual = {batch: median(times) for batch, times in by_batch.items()}
+    level = fmean(usual.values()) if usual else 0
+    return [call["latency"] * (level / usual[call.get("batch", 0)]) for call in calls]
+
+
 def sample_rates(ranks: list[Rank]) -> list[float]:
-    return [ranks[0]["batch_size"] / latency for latency in latencies(ranks)]
+    return _rates(ranks, lambda call: call.get("rows", ranks[0]["batch_size"]), _latency)
+
+
+def input_token_rates(ranks: list[Rank]) -> list[float]:
+    return _rates(ranks, lambda call: call.get("tokens", 0), _latency)
 
 
 def _timed_tokens(ranks: list[Rank]) -> list[tuple[Call, list[float]]]:
@@ -34,12 +75,19 @@ def token_gaps(ranks: list[Rank]) -> list[float]:
 
 
 def token_rates(ranks: list[Rank]) -> list[float]:
-    return [call["sequences"] * call["new_tokens"] / call["latency"] for call in slowest_calls(ranks)]
+    return _rates(ranks, generated, _latency)
+
+
+def _decoding_seconds(call: Call) -> float:
+    times = call.get("token_times") or [0.0]
+    return times[-1] - times[0]
 
 
 def decode_rates(ranks: list[Rank]) -> list[float]:
-    timed = [(call, times) for call, times in _timed_tokens(ranks) if times[-1] > times[0]]
-    return [call["sequences"] * (len(times) - 1) / (times[-1] - times[0]) for call, times in timed]
+    def after_the_first(call: Call) -> int:
+        return generated(call) - call["sequences"] if call.get("token_times") else 0
+
+    return _rates(ranks, after_the_first, _decoding_seconds)
 
 
 def one_off(ranks: list[Rank], name: str) -> list[float]:
@@ -88,7 +136,9 @@ def limit(ranks: list[Rank], kind: str) -> float | None:
 
 
 def _seconds(ranks: list[Rank], phase: str) -> list[float]:
-    """One sample for each call. Decoding's is the call's mean step."""
+    """One sample for each call of the batch that was counted, which the first call had. Decoding's is the mean step."""
+    counted = ranks[0]["first_call"].get("batch")
+    ranks = [rank | {"calls": [call for call in rank["calls"] if call.get("batch") == counted]} for rank in ranks]
     if phase != "decode":
         return latencies(ranks) if phase == "forward" else first_tokens(ranks)
     return [(times[-1] - times[0]) / (len(times) - 1) for _, times in _timed_tokens(ranks) if len(times) > 1]

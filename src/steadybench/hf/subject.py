@@ -26,7 +26,7 @@ from steadybench.measure.session import Session
 _ALWAYS = ("return_dict", "use_cache", "interpolate_pos_encoding")
 
 
-def _generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str) -> dict[str, Any]:
+def _generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str, is_natural: bool) -> dict[str, Any]:
     """Greedy unless asked otherwise. The minimum keeps an end-of-text token from cutting a call short."""
     kwargs = {"do_sample": False, "num_beams": 1}
     if model_type == "whisper":
@@ -34,7 +34,7 @@ def _generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str) ->
         given = {"force_unique_generate_call": True, **given}
         if given.get("do_sample"):  # it samples by its temperature alone
             given.setdefault("temperature", 1.0)
-    return {**kwargs, **given, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+    return {**kwargs, **given, "max_new_tokens": new_tokens} | ({} if is_natural else {"min_new_tokens": new_tokens})
 
 
 def _check_forward_kwargs(model_class: Any, names: Iterable[str]) -> None:
@@ -84,9 +84,9 @@ class TransformersSubject(Subject):
             raise Unsupported(f"scenario.method=generate does not fit the task {task.name}. Use forward or auto.")
         if method == "generate":
             new_tokens, given, unused = config.new_tokens or NEW_TOKENS, config.generate_kwargs, ["forward_kwargs"]
-            kwargs = _generate_kwargs(new_tokens, given, source.config.model_type)
+            kwargs = _generate_kwargs(new_tokens, given, source.config.model_type, config.stop == "natural")
         else:
-            new_tokens, given, unused = 0, config.forward_kwargs, ["generate_kwargs"]
+            new_tokens, given, unused = 0, config.forward_kwargs, ["generate_kwargs", "stop"]
             kwargs = dict(given)
             _check_forward_kwargs(source.task_class, kwargs)
         unused = config.changed(*unused)

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,14 +21,26 @@ Arrays = dict[str, Any]  # NumPy arrays, by name
 Scoring = Callable[["Engine"], dict[str, Any]]  # gives the `quality` of a rank, from the loaded engine
 
 
+class Batch(NamedTuple):
+    """The inputs of one call, made from rows of `scenario.inputs`."""
+
+    inputs: Arrays
+    rows: int
+    tokens: int = 0  # of text, without padding
+
+
 @dataclass
 class Workload:
     """The call to make, in terms that belong to no engine."""
 
-    method: str = "forward"  # or generate, whose kwargs hold `max_new_tokens`
+    method: str = "forward"  # or generate, whose kwargs hold `max_new_tokens`, and for a fixed length the minimum
     inputs: Arrays = field(default_factory=dict)
     kwargs: dict[str, Any] = field(default_factory=dict)
     shapes: dict[str, Any] = field(default_factory=lambda: {"batch_size": 1})  # the sizes that were really used
+    # One pass over `scenario.inputs`. `inputs` are at first those of the largest batch. Before each call the
+    # scenario puts that call's there, and asks the engine for `forward` or `generate` again.
+    batches: Sequence[Batch] = ()
+    about: dict[str, Any] = field(default_factory=dict)  # those rows, as `effective.inputs`
 
 
 class Tokens(NamedTuple):

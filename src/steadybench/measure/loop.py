@@ -1,5 +1,6 @@
 """How many calls are made: the warm-up and the timed loop. They serve every engine."""
 
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,10 +23,14 @@ class Loop:
     ranks: Ranks = field(default_factory=Ranks)
     shortest_call: float = 0.0  # a shorter one counts as this long towards a duration
     now: Callable[[], float] = time.monotonic
+    batches: int = 1  # the calls in a round
+    use: Callable[[int], None] = lambda batch: None  # sets `timed_call` to a batch's
     _reported_at: float = 0.0
     _watch: CpuWatch = field(default_factory=CpuWatch)
 
-    def call(self) -> Call:
+    def call(self, batch: int | None = None) -> Call:
+        if batch is not None and self.batches > 1:
+            self.use(batch)
         self.ranks.start_together()
         return self.timed_call()
 
@@ -44,13 +49,9 @@ class Loop:
         return others if others >= 0.5 and taken >= 0.9 * use["cores"] else 0
 
     def warm_up(self, runs: int | str, first_call: float) -> tuple[list[float], bool | None]:
-        """The warm-up's times, and whether they became steady. That is None when their number was given."""
-        if isinstance(runs, int):
-            fixed: list[float] = []
-            for done in range(runs):
-                self._report(Progress("warming up", done, runs, f"{done} of {runs} calls"))
-                fixed.append(self.call()["latency"])
-            return fixed, None
+        """The warm-up's times, and whether they became steady. That is None where it was not judged."""
+        if isinstance(runs, int) or self.batches > 1:
+            return self._go_through(runs), None
         times, spent = [first_call], 0.0
         while True:
             self._report(Progress("warming up", len(times) - 1, None, f"{len(times) - 1} calls, not steady yet"))
@@ -60,13 +61,30 @@ class Loop:
             if steady or self.ranks.all_agree(spent >= WARMUP_SECONDS and len(times) > WARMUP_CALLS):
                 return times[1:], steady
 
+    def _go_through(self, runs: int | str) -> list[float]:
+        """Unlike batches have no level to settle at, so `auto` meets each once, as far as its time allows.
+
+        The last, which may be smaller, comes first. The others come at random, and so stand for a whole round.
+        """
+        last = self.batches - 1
+        order = [last, *random.Random(0).sample(range(last), last)]
+        total = runs if isinstance(runs, int) else self.batches
+        times: list[float] = []
+        for done in range(total):
+            if runs == "auto" and self.ranks.all_agree(done >= WARMUP_CALLS and sum(times) >= WARMUP_SECONDS):
+                break
+            self._report(Progress("warming up", done, total, f"{done} of {total} calls"))
+            times.append(self.call(order[done % self.batches])["latency"])
+        return times
+
     def measure(self, iterations: int, duration: float) -> list[Call]:
-        """Call until both minimums are met."""
+        """Call in whole rounds until both minimums are met."""
         calls: list[Call] = []
         spent, self._watch = 0.0, CpuWatch()
-        while not self.ranks.all_agree(len(calls) >= iterations and spent >= duration):
+        iterations += -iterations % self.batches
+        while len(calls) % self.batches or not self.ranks.all_agree(len(calls) >= iterations and spent >= duration):
             share = min(len(calls) / iterations, spent / duration if duration else 1)
             self._report(Progress("measuring", share, 1, f"{len(calls)} calls"))
-            calls.append(self.call())
+            calls.append(self.call(len(calls) % self.batches))
             spent += max(calls[-1]["latency"], self.shortest_call)
         return calls

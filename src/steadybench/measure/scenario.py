@@ -4,6 +4,7 @@ import gc
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any, cast
 
 from steadybench.config.scenario import InferenceConfig
@@ -87,6 +88,8 @@ class Scenario(ABC):
         effective: dict[str, Any] = {key: value for key, value in self._resolved.items() if key == "task"}
         effective |= self.engine.effective()
         effective |= {"world_size": ranks.world_size, "method": workload.method, "input_shapes": workload.shapes}
+        if workload.about:
+            effective["inputs"] = workload.about
         return Rank(
             rank=ranks.rank,
             method=workload.method,
@@ -108,13 +111,14 @@ class Scenario(ABC):
 
 
 class TimedScenario(Scenario):
-    """Times one call again and again: load, first call, warm-up, timed calls, then memory.
+    """Times one round again and again: load, first call, warm-up, timed calls, then memory.
 
-    `start`, `measure` and `finish` can be driven one at a time, which is how points take turns.
+    A round is one call on random inputs, or a pass over the rows of `scenario.inputs`, which are the same whatever the
+    batch size and order. `start`, `turn` and `finish` can be driven one at a time, which is how points take turns.
     """
 
     config: InferenceConfig
-    call: Callable[[], Any]  # what is timed
+    call: Callable[[], Any]  # what is timed. Outside a round it is the largest batch's
 
     @abstractmethod
     def _bind(self, clock: Clock) -> Callable[[], Call]:
@@ -132,6 +136,10 @@ class TimedScenario(Scenario):
         self._load()
         self.clock = self.engine.clock()
         self.loop = Loop(self._bind(self.clock), session.report, session.ranks, self.engine.shortest_call)
+        workload = self.engine.workload
+        self._largest = next((n for n, batch in enumerate(workload.batches) if batch.inputs is workload.inputs), 0)
+        self.loop.batches, self.loop.use = len(workload.batches) or 1, self._use
+        self._use(self._largest)
         session.report(Progress("first call", stage=Stage.FIRST_CALL))
         try:
             self.first_call = self.loop.call()
@@ -142,6 +150,25 @@ class TimedScenario(Scenario):
         self.warmup, self.steady = self.loop.warm_up(
             0 if runs == "auto" and not self.config.latency else runs, self.first_call["latency"]
         )
+        self._use(self._largest)
+
+    def _use(self, index: int) -> None:
+        workload = self.engine.workload
+        if not workload.batches:
+            return
+        batch = workload.batches[index]
+        workload.inputs = batch.inputs
+        sample = self._bind(self.clock)
+        self.loop.timed_call = lambda: sample() | {"batch": index, "rows": batch.rows, "tokens": batch.tokens}
+
+    def round_seconds(self) -> float:
+        """About how long a round takes, from the calls that `start` made."""
+        times = [self.first_call["latency"], *self.warmup]
+        return min(times) if self.loop.batches == 1 else self.loop.batches * fmean(self.warmup or times)
+
+    def turn(self, rounds: int) -> list[Call]:
+        """The timed calls of this many rounds."""
+        return [self.loop.call(batch) for _ in range(rounds) for batch in range(self.loop.batches)]
 
     def measure(self) -> None:
         with self.engine.watching():
@@ -151,6 +178,7 @@ class TimedScenario(Scenario):
 
     def finish(self) -> Rank:
         """Measure memory and read what ran. No call may be timed after this."""
+        self._use(self._largest)
         if self.config.memory:
             self.session.report(Progress("measuring memory"))
             self.readings.stop(self._trial_meters)  # first, since metering a call resets the peaks

@@ -5,6 +5,7 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 
 from steadybench.config.scenario import InferenceConfig
+from steadybench.core import samples
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Call, Rank
 from steadybench.measure.clocks import Clock
@@ -40,7 +41,13 @@ class Inference(TimedScenario):
         return record
 
     def _workload(self, subject: Subject) -> Workload:
-        return subject.workload(self.config)
+        workload = subject.workload(self.config)
+        if self.config.inputs and not workload.batches:
+            raise Unsupported(
+                f"model={self.session.experiment.model.name} makes its own inputs, and cannot take scenario.inputs. "
+                "Remove the key."
+            )
+        return workload
 
     def _bind(self, clock: Clock) -> Callable[[], Call]:
         if self.engine.workload.method == "generate":
@@ -59,6 +66,8 @@ class Inference(TimedScenario):
         return Call(latency=latency)
 
     def _generation(self, clock: Clock) -> Call:
+        if self.engine.workload.kwargs.get("do_sample"):  # so that every round draws the same tokens
+            self.session.reseed()
         latency, output = clock.time(self.call)
         made = self.engine.count(output)
         call = Call(latency=latency, new_tokens=made.new_tokens, sequences=made.sequences)
@@ -70,7 +79,12 @@ class Inference(TimedScenario):
     def finish(self) -> Rank:
         record = super().finish()
         if record["method"] == "generate":
-            record["effective"]["new_tokens"] = self.first_call["new_tokens"]
+            effective, calls = record["effective"], self.calls[: self.loop.batches]
+            effective["new_tokens"] = max(call["new_tokens"] for call in (self.first_call, *calls))
+            if self.config.stop == "natural":
+                effective["stop"] = "natural"
+                if calls:
+                    effective["generated_tokens"] = sum(map(samples.generated, calls))
         return record
 
     def _warn_of_drift(self, scores: dict[str, float | None]) -> None:

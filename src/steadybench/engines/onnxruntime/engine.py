@@ -99,7 +99,8 @@ class OnnxRuntimeEngine(TorchEngine):
             self.artifact = self._quantized(self.artifact, session.experiment.quantization)
         session.warnings += [item for item in self.artifact.facts.get("warnings", ()) if item not in session.warnings]
         self._ignored: set[str] = set()
-        self._arrays = self._feed(self.workload.inputs)
+        for inputs in [batch.inputs for batch in self.workload.batches] or [self.workload.inputs]:
+            self._feed(inputs)  # refuses a shape that the graph does not take
 
     def _exported(self) -> Artifact:
         """One export serves every batch size and length. The size of an image or a clip is fixed in it."""
@@ -159,6 +160,7 @@ class OnnxRuntimeEngine(TorchEngine):
         return arrays
 
     def forward(self) -> Callable[[], Any]:
+        self._arrays = self._feed(self.workload.inputs)
         self._call = sessions.bound(self.runtime, self._arrays, self.device)
         # Through the attribute, so that the memory pass can replace the session under its caller.
         return lambda: self._call and self._call()

@@ -83,7 +83,7 @@ class PyTorchEngine(ModuleEngine):
         return self._bound(function, self.workload.inputs, self.workload.kwargs)
 
     def generate(self, mark: Callable[[], None]) -> Callable[[], Any]:
-        if self.device.type == "mps":
+        if self.device.type == "mps" and all(notice["code"] != "waits_at_tokens" for notice in self.session.warnings):
             self.session.warn("waits_at_tokens", MpsClock.CAVEAT)
         self._generation = Generation(self.bind(), mark, self.workload, self.source.config)
         return self._generation
