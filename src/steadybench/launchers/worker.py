@@ -173,6 +173,10 @@ class _Service:
         self.session.warnings.extend(reply["warnings"])
         return reply["answer"]
 
+    def _answer_early(self, answer: Any) -> None:
+        self._channel.send({"answer": answer})
+        self._channel.receive()
+
     def _open(self, opening: dict[str, Any]) -> Session:
         experiment = Experiment.from_dict(opening["experiment"])
         if folder := opening["folder"]:
@@ -182,7 +186,7 @@ class _Service:
         self._isolated = config.device_isolation
         if config.memory_limit and opening["measured"]:
             self._limit = _MemoryLimit(config.memory_limit, self._fail)
-        return Session(experiment, self._report, self._fail, self._delegate)
+        return Session(experiment, self._report, self._fail, self._delegate, self._answer_early)
 
     def answer(self, request: dict[str, Any], opening: dict[str, Any]) -> None:
         try:

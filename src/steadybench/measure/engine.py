@@ -100,6 +100,7 @@ class Engine(ABC):
     """
 
     shortest_call = 0.0  # seconds; see `Loop`
+    interruptible = False  # on a CPU, no work goes on while `mark` waits, and `mark` may end the call by raising
 
     def __init__(self, session: Session, subject: Subject, workload: Workload) -> None:
         self.session = session

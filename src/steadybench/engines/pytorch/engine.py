@@ -28,6 +28,7 @@ _TEXT_PARTS = ("text_decoder", "language_model", "text_model")
 
 
 class PyTorchEngine(ModuleEngine):
+    interruptible = True
     steps = (
         # How the model is loaded.
         *(Dtype, DeviceMap, LowMemory, Attention, Bnb, QuantMethod, TensorParallel),
