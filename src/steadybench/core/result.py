@@ -47,6 +47,10 @@ class Call(TypedDict):
     new_tokens: NotRequired[int]  # of one sequence, counted from the output
     sequences: NotRequired[int]
     token_times: NotRequired[list[float]]  # from the start of the call to each new token
+    # With `scenario.inputs`: the batch's place in a pass, its rows, and their tokens without padding.
+    batch: NotRequired[int]
+    rows: NotRequired[int]
+    tokens: NotRequired[int]
 
 
 class CpuUse(TypedDict):
@@ -71,7 +75,10 @@ class Effective(TypedDict, total=False):
     task: str | None
     method: str
     input_shapes: dict[str, Any]
+    inputs: dict[str, Any]
     new_tokens: int
+    stop: str
+    generated_tokens: int
     use_cache: bool | None
     cache: str | None
     decoding: dict[str, Any]
