@@ -69,8 +69,9 @@ $(BIN)/python:
 	@$(COMPILE)
 	@touch $@
 
+# All but timm, whose torchvision must match the build of torch. Its test makes an environment of its own.
 .venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing steadybench and every extra into .venv; the first time takes a few minutes."
-	$(INSTALL) ".[dev,deepspeed,onnx,optuna,slurm,torchao]"
+	@echo "Installing steadybench and its extras into .venv; the first time takes a few minutes."
+	$(INSTALL) ".[dev,audio,deepspeed,diffusers,onnx,optuna,sentence-transformers,slurm,torchao]"
 	@$(COMPILE)
 	@touch .venv/.core $@

@@ -117,8 +117,8 @@ class Experiment(Section):
     def datasets(self) -> list[DatasetConfig]:
         """All the data that the point reads."""
         found = [*vars(self.scenario).values(), *vars(self.quantization).values()]
-        if isinstance(self.scenario, InferenceConfig) and self.scenario.drift:
-            found.append(DatasetConfig(path=self.scenario.drift_data))
+        if isinstance(self.scenario, InferenceConfig):
+            found += self.scenario.datasets
         return [value for value in found if isinstance(value, DatasetConfig) and value.path]
 
     def resolve(self) -> Notices:
