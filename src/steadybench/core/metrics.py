@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
-from steadybench.core import samples
+from steadybench.core import samples, tokens
 from steadybench.core.result import Rank
 
 
@@ -12,7 +12,7 @@ from steadybench.core.result import Rank
 class Definition:
     name: str
     label: str
-    unit: str  # "share" is a share of one of the machine's limits; a score has no unit
+    unit: str  # a "share" lies between 0 and 1; a score has no unit
     samples: Callable[[list[Rank]], Sequence[float]]  # of one trial; none where it was not measured
     _: KW_ONLY
     higher_is_better: bool = False
@@ -52,11 +52,14 @@ _ROWS = (
     Definition("generate.latency", "Generate call", "s", samples.latencies, method="generate"),
     Definition("generate.ttft", "Time to first token", "s", samples.first_tokens, method="generate", gated=True,
                column="first token"),
-    Definition("generate.itl", "Time between tokens", "s", samples.token_gaps, method="generate", gated=True),
+    Definition("generate.itl", "Time between tokens", "s", tokens.gaps, method="generate", gated=True),
     _rate("generate.throughput", "Throughput", "tokens/s", samples.token_rates, method="generate", column="tokens/s"),
     _rate("forward.throughput", "Throughput", "samples/s", samples.sample_rates, method="forward", column="samples/s"),
     _rate("forward.token_throughput", "Token throughput", "tokens/s", samples.input_token_rates, method="forward"),
     _rate("decode.throughput", "Decode throughput", "tokens/s", samples.decode_rates, method="generate"),
+    _rate("speculation.acceptance_rate", "Acceptance rate", "share", tokens.acceptance_rate),
+    _rate("speculation.tokens_per_step", "Tokens a step", "tokens", tokens.tokens_per_step),
+    Definition("speculation.step_latency", "Time between steps", "s", tokens.step_latencies, method="generate"),
     Definition("load.latency", "Load", "s", lambda ranks: [max(rank["load"] for rank in ranks)]),
     Definition("first_call.latency", "First call", "s", lambda ranks: [max(r["first_call"]["latency"] for r in ranks)]),
     _one_off("compile.latency", "Compile"),

@@ -44,9 +44,12 @@ class Notice(TypedDict):
 
 class Call(TypedDict):
     latency: float
-    new_tokens: NotRequired[int]  # of one sequence, counted from the output
+    new_tokens: NotRequired[int]  # of the longest sequence, counted from the output
     sequences: NotRequired[int]
-    token_times: NotRequired[list[float]]  # from the start of the call to each new token
+    row_tokens: NotRequired[list[int]]  # the new tokens of each sequence, where some ended early
+    token_times: NotRequired[list[float]]  # from the start of the call to each new token; those of a step share one
+    steps: NotRequired[int]  # where a step may yield several tokens
+    drafted: NotRequired[int]  # the tokens that speculative decoding proposed
     # With `scenario.inputs`: the batch's place in a pass, its rows, and their tokens without padding.
     batch: NotRequired[int]
     rows: NotRequired[int]
@@ -82,6 +85,8 @@ class Effective(TypedDict, total=False):
     use_cache: bool | None
     cache: str | None
     decoding: dict[str, Any]
+    set_aside: dict[str, Any]
+    draft: dict[str, Any]
     parameters: int | None
     random_weights: bool
     dtype: str | None

@@ -1,5 +1,6 @@
 """One result as a few short tables. Its heading comes from `effective`, so it names what ran."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,7 +44,9 @@ def _work(effective: Effective) -> Iterator[str]:
         yield f"{padding:.0%} padding"
     yield from (f"{name.replace('_', ' ')} {size}" for name, size in shapes.items())
     if "new_tokens" in effective:
-        yield f"{effective['new_tokens']} out"
+        yield f"{'up to ' * (effective.get('stop') == 'natural')}{effective['new_tokens']} out"
+    if draft := effective.get("draft"):
+        yield f"draft {draft['model']}"
     if effective.get("use_cache") is False:
         yield "no cache"
     elif (cache := effective.get("cache") or "") in _UNUSUAL_CACHES:
@@ -51,6 +54,16 @@ def _work(effective: Effective) -> Iterator[str]:
     for key, value in effective.get("decoding", {}).items():
         if key != "cache_implementation":
             yield _DECODING.get(key, key if isinstance(value, list | dict) else f"{key}={{}}").format(value)
+
+
+def _about_decoding(effective: Effective) -> Iterator[Line]:
+    if draft := effective.get("draft"):
+        size, weights = units.quantity(draft["parameters"], "count"), units.quantity(draft["weight_bytes"], "B")
+        yield note(f"Load and memory include the draft model: {size} parameters, {weights}.")
+    aside = effective.get("set_aside", {})
+    if aside and aside.keys() <= {"do_sample", "num_beams"}:  # any other is among the warnings
+        keys = " ".join(f"scenario.generate_kwargs.{key}={json.dumps(value)}" for key, value in aside.items())
+        yield note(f"The checkpoint's own way of decoding is set aside. To measure it, add {keys}.")
 
 
 def _device(result: Result) -> str:
@@ -223,6 +236,7 @@ def describe(result: Result, most_operators: int = 5) -> Document:
         *_figures(result),
         *_efficiency(result),
         *(operators(result, most_operators) if most_operators else ()),
+        *_about_decoding(result.effective),
         *notices,
         Line(f"Result: {result.path}", "dim"),
     ]

@@ -5,11 +5,11 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import zip_longest
 from typing import Any
 
 from steadybench.config.experiment import flatten
-from steadybench.core import stats
+from steadybench.core import stats, tokens
 from steadybench.core.result import Call, Rank, Result
 from steadybench.core.samples import latencies, slowest_calls
 from steadybench.views import point
@@ -61,8 +61,8 @@ def _histogram(times: list[float]) -> dict[str, Any]:
 
 def _tokens(calls: list[Call], most: int) -> dict[str, Any] | None:
     """The wait for each token after the first: its median over the calls, and the band that holds most of them."""
-    gaps = ([b - a for a, b in pairwise(call["token_times"])] for call in calls if call.get("token_times"))
-    by_token = [sorted(waits) for waits in zip(*gaps, strict=False)]
+    # Calls end at different lengths. A token that came in the same step as the one before it had no wait.
+    by_token = [sorted(wait for wait in waits if wait is not None) for waits in zip_longest(*map(tokens.waits, calls))]
     if not by_token:
         return None
     medians = [stats.percentile(waits, 0.5) for waits in by_token]
