@@ -101,7 +101,7 @@ def test_trials_decide_what_is_noise(bench, tmp_path):
     save(tmp_path, [0.0100, 0.0101, 0.0099], backend={"seed": 1})
     save(tmp_path, [0.0105, 0.0106, 0.0104], backend={"seed": 2})
     save(tmp_path, [0.0090, 0.0140, 0.0200], backend={"seed": 3})
-    assert column(bench("show", tmp_path, "--sort", "backend.seed").out, "rank") == ["1", "≈2", "≈2"]
+    assert column(bench("show", tmp_path, "--sort", "backend.seed").out, "rank") == ["≈1", "≈1", "≈1"]
 
 
 def test_damaged_and_newer_files_are_named_and_the_rest_show(bench, grid):

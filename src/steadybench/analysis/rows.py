@@ -1,20 +1,22 @@
-"""Many results side by side: a small row for each, the keys that vary, and which differences are noise."""
+"""Many results side by side: a small row for each, the keys that vary, and which did equal work."""
 
 import json
 import math
 import sys
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from statistics import fmean, variance
 from typing import Any, NamedTuple, Self, TypeVar
 
 from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core import stats
 from steadybench.core.result import LATENCIES, Metric, Notice, Result
 
-# Two runs of one point differ by about this much, and one trial cannot show how much.
-SINGLE_TRIAL_NOISE = 0.20
+LATENCY = "latency"  # that of the point's own method
+RATES = ("generate.throughput", "forward.throughput")
+_WIDEST = 2.5  # the ratio of an interval's ends. A wider one says less than the trials themselves do
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -48,18 +50,37 @@ class Figure(NamedTuple):
     unit: str
     bounds: tuple[float, float] | None  # the 95% interval if it has one, or else where most samples lie
     usual: tuple[float, float]  # the 10th and the 90th percentile, or the value where samples are few
-    trials: tuple[float, ...]  # each trial's value, if there were several
+    trials: tuple[float, ...] = ()  # each trial's value, if there were several
+    variance: float = 0  # of the logarithm of a trial's value
+    freedom: int = 0  # the degrees of freedom behind that; 0 if it is not known
+    is_vague: bool = False  # the interval is too wide to give, so `bounds` are the lowest and the highest trial
 
     @classmethod
-    def of(cls, metric: Metric) -> Self | None:
+    def of(cls, metric: Metric) -> "Figure | None":
         if (value := metric.get("value")) is None:
             return None
         usual = metric.get("p10", value), metric.get("p90", value)
         bounds = usual if "p10" in metric else (metric["min"], metric["max"]) if "min" in metric else None
         if interval := metric.get("interval"):
             bounds = interval[0], interval[1]
-        trials = metric.get("trial_values", ())
-        return cls(value, sys.intern(metric["unit"]), bounds, usual, tuple(trials) if len(trials) > 1 else ())
+        trials = tuple(metric.get("trial_values", ()))
+        figure = cls(value, sys.intern(metric["unit"]), bounds, usual, trials if len(trials) > 1 else ())
+        if not (figure.trials and figure.unit and bounds):  # a score's interval is over its examples
+            return figure
+        if min(trials) > 0:
+            figure = figure._replace(variance=variance(map(math.log, trials)), freedom=len(trials) - 1)
+        return figure._within(*bounds)
+
+    def _within(self, low: float, high: float) -> "Figure":
+        is_vague = high > _WIDEST * low
+        ends = (self.value, *(self.trials if is_vague else (low, min(high, 1) if self.unit == "share" else high)))
+        return self._replace(bounds=(min(ends), max(ends)), is_vague=is_vague)
+
+    def with_noise(self, variance: float, freedom: int) -> "Figure":
+        """With the interval that a better estimate of its noise gives."""
+        half = stats.t_critical(0.95, freedom) * math.sqrt(variance / len(self.trials))
+        centre = fmean(map(math.log, self.trials))
+        return self._replace(variance=variance, freedom=freedom)._within(*map(math.exp, (centre - half, centre + half)))
 
     @property
     def span(self) -> tuple[float, float] | None:
@@ -69,10 +90,6 @@ class Figure(NamedTuple):
     @property
     def digits(self) -> int:
         return 2 if self.bounds and self.bounds[1] - self.bounds[0] > 0.2 * self.value else 3
-
-    def shared_by(self, samples: int) -> "Figure":
-        usual, trials = (self.usual[0] / samples, self.usual[1] / samples), tuple(t / samples for t in self.trials)
-        return Figure(self.value / samples, self.unit, None, usual, trials)
 
 
 @lru_cache(maxsize=256)
@@ -92,12 +109,18 @@ class Row:
     defaults: dict[str, Any]
     values: dict[str, float | None]
     units: dict[str, str]
-    latency: Figure | None
+    figures: dict[str, Figure]
+    work: Hashable
+    scored: Path | None  # the result that its scores come from
     warnings: list[Notice]
     start_method: str | None
+    origin: dict[str, str | None] = field(default_factory=dict)  # what tells runs apart, by the column's header
 
     @classmethod
-    def of(cls, result: Result) -> Self:
+    def of(cls, result: Result, more: Iterable[str] = ()) -> Self:
+        """It has the figures of the latency, of the throughput and of the metrics in `more`."""
+        names = {name: name for name in (*more, *RATES)} | {LATENCY: latency_metric(result)}
+        figures = {sys.intern(key): Figure.of(result.metrics.get(name, {})) for key, name in names.items()}
         config = flatten({name: result.config.get(name, {}) for name in GROUPS})
         defaults = {key: value for key, value in config.items() if key not in result.settings}
         return cls(
@@ -108,10 +131,16 @@ class Row:
             defaults=_shared(json.dumps(defaults)),
             values={_shared(json.dumps(name)): metric["value"] for name, metric in result.metrics.items()},
             units=_shared(json.dumps({name: metric["unit"] for name, metric in result.metrics.items()})),
-            latency=Figure.of(result.metrics.get(latency_metric(result), {})),
+            figures={name: figure for name, figure in figures.items() if figure},
+            work=work_of(result),
+            scored=result.path,
             warnings=result.warnings,
             start_method=result.effective.get("start_method"),
         )
+
+    @property
+    def latency(self) -> Figure | None:
+        return self.figures.get(LATENCY)
 
     def setting(self, key: str) -> Any:
         return self.settings.get(key, self.defaults.get(key))
@@ -135,24 +164,3 @@ def varying_keys(rows: list[Row]) -> list[str]:
         ):
             kept.append(key)
     return kept
-
-
-def within_noise(a: Figure, b: Figure) -> bool:
-    """Whether two latencies cannot be told apart."""
-    if a.trials and b.trials:
-        low, high = stats.difference_interval([*map(math.log, a.trials)], [*map(math.log, b.trials)])
-        return low <= 0 <= high
-    fast, slow = sorted((a, b), key=lambda figure: figure.value)
-    return fast.usual[1] >= slow.usual[0] or slow.value <= fast.value * (1 + SINGLE_TRIAL_NOISE)
-
-
-def places(rows: list[Row]) -> dict[int, tuple[int, bool]]:
-    """Row index → its place by latency, and whether it shares that place with rows within noise of it."""
-    timed = {index: row.latency for index, row in enumerate(rows) if row.latency}
-    groups: list[list[int]] = []
-    for index in sorted(timed, key=lambda index: timed[index].value):
-        if groups and within_noise(timed[groups[-1][0]], timed[index]):
-            groups[-1].append(index)
-        else:
-            groups.append([index])
-    return {index: (place, len(group) > 1) for place, group in enumerate(groups, 1) for index in group}

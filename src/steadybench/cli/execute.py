@@ -4,7 +4,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from steadybench.analysis.rows import Row
+from steadybench.analysis import ranking
+from steadybench.analysis.rows import LATENCY, Row
+from steadybench.compose import overrides
 from steadybench.compose.grid import Grid, queue_of
 from steadybench.config.launcher import InlineConfig
 from steadybench.core import redact, store
@@ -15,6 +17,7 @@ from steadybench.studies.points import plan
 from steadybench.studies.sweep import ClusterRunner, Runner
 from steadybench.views import document, point, sweep, units
 from steadybench.views.document import Document, Line
+from steadybench.views.notices import where
 from steadybench.views.progress import Display
 
 
@@ -28,6 +31,7 @@ class Execution:
         self._first = next(iter(self.plan)).experiment  # it says where the output goes
         self.results: list[Path] = []
         self.exit_code = EXIT_OK
+        self._next_step: Document = []
 
     def run(self) -> None:
         """Whatever ends it, the points that have finished are in `results` and are reported."""
@@ -49,6 +53,8 @@ class Execution:
                 self._report()
             if self.results and len(self.plan) > 1:
                 self._write_page()
+        if self._first.print_report:
+            document.show(self._next_step, sys.stdout)
 
     def _write_page(self) -> None:
         """The results hold all that the page does, so no failure here is worth an error."""
@@ -73,17 +79,33 @@ class Execution:
             report, statuses = point.describe(result), {result.status}
         else:
             rows = [Row.of(store.read(path)) for path in self.results]
-            where = Line(f"Results: {', '.join(map(str, self.plan.folders))}", "dim")
-            report, statuses = [*sweep.describe(rows), where], {row.status for row in rows}
+            ranking.pool(rows)
+            folders = Line(f"Results: {', '.join(map(str, self.plan.folders))}", "dim")
+            report, statuses = [*sweep.describe(rows), folders], {row.status for row in rows}
+            self._next_step = self._how_to_tune(ranking.rankings(rows))
         self.exit_code = EXIT_OK if statuses == {"ok"} else EXIT_REFUSED if statuses == {"unsupported"} else EXIT_FAILED
         if self._first.log_report:
-            store.log_report(self._first.folder, shlex.join(self._grid.command), document.plain(report))
+            store.log_report(
+                self._first.folder, shlex.join(self._grid.command), document.plain(report + self._next_step)
+            )
         if len(self.plan) == 1 and self.exit_code:
             document.show(report, sys.stderr)
         elif self._first.print_report:
             document.show(report, sys.stdout)
         else:
             document.show([line for line in report if isinstance(line, Line) and "red" in line.style], sys.stderr)
+
+    def _how_to_tune(self, found: list[ranking.Ranking]) -> Document:
+        """For leaders that the sweep could not separate. A tune runs on this machine, and in one folder."""
+        if len(found) != 1 or len(leaders := found[0].places[0]) < 2 or self._queue or len(self.plan.folders) > 1:
+            return []
+        kept = [line for line in self._grid.overrides if not line.lstrip("+").startswith(("resume=", "output_dir="))]
+        aim = ["--minimize", "latency"] if found[0].goal == LATENCY else ["--maximize", "throughput"]
+        folder = f"output_dir={overrides.written(self._first.folder)}"
+        command = shlex.join(["bench", "tune", *self._grid.composer.flags, *kept, folder, *aim])
+        secret = f" Put your secret back for {redact.MASK}." if redact.MASK in command else ""
+        text = f"The sweep cannot tell these apart. A tune starts from its results and races them.{secret}\n{command}"
+        return [Line(text, "cyan", f"leaders{where(sorted(index + 1 for index in leaders))}")]
 
     def how_to_resume(self) -> str:
         command = [word for word in self._grid.command if not word.startswith("resume=")]

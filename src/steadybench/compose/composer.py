@@ -21,7 +21,7 @@ from steadybench.config import optimum_benchmark
 from steadybench.config.experiment import GROUPS, Experiment
 from steadybench.config.values import map_at
 from steadybench.core import redact
-from steadybench.core.errors import ConfigError
+from steadybench.core.errors import ConfigError, UnknownKey, nearest
 
 _HYDRAS_OWN_FOLDERS = [top + "/${now:%Y-%m-%d}/${now:%H-%M-%S}" for top in ("outputs", "multirun")]
 _LOGGING = ("hydra/job_logging", "hydra/hydra_logging")
@@ -192,7 +192,33 @@ class Composer:
     def experiment(self, lines: Sequence[str], sweeping: bool = False, number: int = 0) -> Experiment:
         composed = self.base(lines)
         with placed(lambda key: None if key in self._overridden(lines) else composed.place_of(key)):
-            return Experiment.from_dict(self.job(lines, sweeping, number))
+            data = self.job(lines, sweeping, number)
+            try:
+                return Experiment.from_dict(data)
+            except UnknownKey as error:
+                if meant := _meant(error, data):
+                    error.args = (f"Unknown key {error.key}. Did you mean {meant}?",)
+                raise
+
+
+def _meant(error: UnknownKey, data: dict[str, Any]) -> str | None:
+    """For a key at the wrong level or in the wrong group. The point's own choices come before the others."""
+    name = str(error.key).rpartition(".")[2]
+    own = dict.fromkeys(Experiment.key_names(), "")
+    others: dict[str, str] = {}
+    for group, base in GROUPS.items():
+        target = map_at(data, group).get("_target_") or base.choices()[0]._target_
+        for choice in base.choices():
+            keys = (key for key in overrides.dotted_keys(choice.defaults(), f"{group}.") if "._" not in key)
+            for key in keys:
+                (own if choice._target_ == target else others).setdefault(key, f", with {group}={choice.name}")
+    own.pop(str(error.key), None)
+    same = [key for key in own if key.rpartition(".")[2] == name]
+    if same or nearest(name, error.known):
+        return " or ".join(same[:3])
+    near = nearest(name, (key.rpartition(".")[2] for key in own))
+    elsewhere = (key + choice for key, choice in others.items() if key.rpartition(".")[2] == name)
+    return " or ".join([key for key in own if key.rpartition(".")[2] == near][:3]) or next(elsewhere, None)
 
 
 def _anchor_paths(section: Any) -> None:

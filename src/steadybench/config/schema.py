@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from steadybench.config.values import at_least, coerce
 from steadybench.core import redact
-from steadybench.core.errors import ConfigError, Unsupported, suggest
+from steadybench.core.errors import ConfigError, UnknownKey, Unsupported, suggest
 from steadybench.core.result import Notice
 
 if TYPE_CHECKING:
@@ -155,9 +155,10 @@ class Section:
     def of_keys(cls, data: Mapping[str, Any]) -> Self:
         for name in map(str, data):
             if name not in _field_names(cls):
-                key = cls.prefix + name
-                nested = "In a file, put each part of a dotted key on a line of its own, indented. " * ("." in name)
-                raise ConfigError(f"Unknown key {key}. {nested}{suggest(name, cls.key_names(), 'keys')}", key)
+                if "." in name:
+                    advice = "In a file, put each part of a dotted key on a line of its own, indented."
+                    raise ConfigError(f"Unknown key {cls.prefix}{name}. {advice}", cls.prefix + name)
+                raise UnknownKey(cls.prefix + name, cls.key_names())
         return cls(**data)
 
     def changed(self, *names: str) -> list[str]:
@@ -247,6 +248,8 @@ class Group(Section):
         assert issubclass(base, Group)
         for key in self.foreign:
             owners = [f"{group}={choice.name}" for choice in base.choices() if key in choice.key_names()]
+            inner = (part for part in vars(self).values() if isinstance(part, Section) and key in part.key_names())
+            step = next((f"Did you mean {part.prefix}{key}? If not," for part in inner), "Remove it, or")
             raise Unsupported(
-                f"{self.prefix}{key} is not a key of {group}={self.name}. Remove it, or choose {' or '.join(owners)}."
+                f"{self.prefix}{key} is not a key of {group}={self.name}. {step} choose {' or '.join(owners)}."
             )

@@ -1,6 +1,7 @@
 """The failures a user can meet, each with its exit code. A message gives the cause and the next step."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ EXIT_FAILED = 1
 EXIT_REFUSED = 2
 EXIT_INCONCLUSIVE = 3
 EXIT_INTERRUPTED = 130
+_FILLERS = ("", "n", "num", "max", "use", "enable")  # words that people add to a name
 
 
 class SteadybenchError(Exception):
@@ -25,6 +27,14 @@ class ConfigError(SteadybenchError):
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(message)
         self.key = key  # the dotted key at fault, if it is one key
+
+
+class UnknownKey(ConfigError):
+    """`known` are the keys of the block that it stands in."""
+
+    def __init__(self, key: str, known: list[str]) -> None:
+        super().__init__(f"Unknown key {key}. {suggest(key.rpartition('.')[2], known, 'keys')}", key)
+        self.known = known
 
 
 class Unsupported(ConfigError):
@@ -49,11 +59,27 @@ def require_posix() -> None:
         raise Unsupported("steadybench runs on Linux and macOS. On Windows, run it in WSL.")
 
 
+def _likeness(given: str, known: str) -> float:
+    """From 0 to 1. The words that two names share do not count, or `serving_mode` would be near `eval_mode`."""
+    ours, theirs = (re.findall(r"[^\W_]+", name.lower()) for name in (given, known))
+    a, b = "".join(word for word in ours if word not in theirs), "".join(word for word in theirs if word not in ours)
+    whole = difflib.SequenceMatcher(None, given.lower(), known.lower()).ratio()
+    if not (a and b):  # a word was left out or added
+        return whole if (a in _FILLERS and ours) else 0
+    is_near = difflib.SequenceMatcher(None, a, b).ratio() >= (0.75 if max(len(a), len(b)) > 4 else 0.66)
+    return whole if is_near or sorted(a) == sorted(b) or (len(a) > 2 and b.startswith(a)) else 0
+
+
+def nearest(given: object, known: Iterable[str]) -> str | None:
+    """The known word that this is a slip for, if any."""
+    best = max(((_likeness(str(given)[:100], word), word) for word in known), key=lambda pair: pair[0], default=None)
+    return best[1] if best and best[0] else None
+
+
 def suggest(given: object, known: Iterable[str], noun: str = "choices") -> str:
     """The end of a refusal: the nearest known word, if one is near, and all of them."""
     words = list(known)
-    nearest = difflib.get_close_matches(str(given), words, n=1)
-    guess = f"Did you mean {nearest[0]}? " if nearest else ""
+    guess = f"Did you mean {near}? " if (near := nearest(given, words)) else ""
     return f"{guess}Valid {noun}: {', '.join(words)}."
 
 

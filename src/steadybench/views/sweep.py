@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from steadybench.analysis.rows import SINGLE_TRIAL_NOISE, Figure, Row, grouped, places, varying_keys
-from steadybench.core.metrics import METRICS, is_score
+from steadybench.analysis.ranking import SINGLE_TRIAL_NOISE, Ranking, rankings
+from steadybench.analysis.rows import LATENCY, RATES, Figure, Row, grouped, varying_keys
+from steadybench.core.metrics import METRICS, definition, is_score
 from steadybench.core.result import LATENCIES
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -45,8 +46,9 @@ def latency_text(latency: Figure | None) -> str:
     text = units.quantity(latency.value, "s", latency.digits)
     if not (latency.trials and latency.bounds):
         return text
-    half = (latency.bounds[1] - latency.bounds[0]) / 2 / latency.value
-    return f"{text} ±{half:.0%}" if half < 1 else f"{text} ± over 100%"
+    if latency.is_vague:
+        return f"{text} (trials {units.span(*latency.bounds, 's', 2)})"
+    return f"{text} ±{(latency.bounds[1] - latency.bounds[0]) / 2 / latency.value:.0%}"
 
 
 def footnotes(rows: list[Row]) -> list[Line]:
@@ -64,21 +66,44 @@ def footnotes(rows: list[Row]) -> list[Line]:
     return lines
 
 
-def _noise_note(rows: list[Row]) -> str:
-    if all(row.latency.trials for row in rows if row.latency):
-        return "≈ marks latencies that the trials cannot tell apart at 95%; ± is the 95% interval."
-    rule = f"≈ marks latencies that overlap or lie within {SINGLE_TRIAL_NOISE:.0%}, as two runs of one point can."
-    return f"{rule} scenario.trials=5 tells finer."
+def _rank_notes(rows: list[Row], found: list[Ranking], sorted_by: str | None) -> Iterator[str]:
+    if not found:
+        return
+    goal = found[0].goal
+    if sorted_by is None and goal in RATES:
+        yield f"The calls do different work, so rank is by throughput{', for each method apart' * len(found[1:])}."
+    elif len(found) > 1:
+        yield f"rank is by {goal}, among points {'of one method' if 'throughput' in goal else 'of equal work'}."
+    elif goal != LATENCY:
+        yield f"rank is by {goal}."
+    level = [rows[i].figures[each.goal] for each in found for place in each.places if place[1:] for i in place]
+    if level and (is_score(goal) or definition(goal).metered):
+        yield "≈ marks points that cannot be told from the best of their place."
+    elif level and all(figure.freedom for figure in level):
+        yield "≈ marks points that the trials cannot tell from the best of their place; ± is the 95% interval."
+    elif level:
+        yield f"≈ marks points that overlap or lie within {SINGLE_TRIAL_NOISE:.0%}, as two runs of one point can."
 
 
-def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence[str] = ()) -> Document:
-    """`keys` are the settings to show; by default, those that vary. `extra` are more metrics to show."""
+def describe(
+    rows: list[Row],
+    keys: Sequence[str] | None = None,
+    extra: Sequence[str] = (),
+    goal: str | None = None,
+    with_origin: bool = False,
+) -> Document:
+    """`keys` are the settings to show; by default, those that vary. `extra` are more metrics, and `goal` ranks."""
     keys = varying_keys(rows) if keys is None else keys
-    ranking = places(rows) if len(rows) > 1 else {}
+    found = rankings(rows, goal)
+    places = [(number, place) for ranking in found for number, place in enumerate(ranking.places, 1)]
+    ranks = {index: f"{'≈' * (len(place) > 1)}{number}" for number, place in places for index in place}
     wanted = _COLUMNS | {name: name for name in extra if name not in (*_COLUMNS, *LATENCIES)}
     # A score without a value is itself a finding.
     present = {name for row in rows for name, value in row.values.items() if value is not None or is_score(name)}
     columns = [["#", *map(str, range(1, len(rows) + 1))]]  # each is its header, and then its cells
+    for name in rows[0].origin if with_origin else ():
+        if name == "date" or len({row.origin[name] for row in rows}) > 1:
+            columns.append([name, *(setting_text(row.origin[name]) for row in rows)])
     for key, name in zip(keys, short_names(keys), strict=True):
         columns.append([name, *(setting_text(row.setting(key)) for row in rows)])
     if any(row.status != "ok" for row in rows):
@@ -86,7 +111,7 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
     align = "r" + "l" * (len(columns) - 1)
     if any(row.latency for row in rows):
         columns.append(["latency", *(latency_text(row.latency) for row in rows)])
-    if ranks := {index: f"{'≈' * shared}{place}" for index, (place, shared) in ranking.items()}:
+    if ranks:
         columns.append(["rank", *(ranks.get(index, "") for index in range(len(rows)))])
     for name, header in [*wanted.items(), *(item for item in _WHERE_THERE_IS_ROOM.items() if item[0] not in wanted)]:
         width = sum(max(map(len, column)) + 2 for column in columns)
@@ -95,11 +120,11 @@ def describe(rows: list[Row], keys: Sequence[str] | None = None, extra: Sequence
     headers, *cells = map(list, zip(*columns, strict=True))
     table = Table(headers, align.ljust(len(columns), "r"), cells)
     for index, row in enumerate(rows):
-        if row.status != "ok" or ranking.get(index, (0,))[0] == 1:
+        if row.status != "ok" or ranks.get(index) in ("1", "≈1"):
             table.styles[index] = "green" if row.status == "ok" else "red"
     statuses = ", ".join(f"{count} {status}" for status, count in Counter(row.status for row in rows).items())
     models = {row.model for row in rows}
     title = f"{models.pop()}: " if len(models) == 1 else ""
-    noise = [Line(_noise_note(rows), "dim")] if any(shared for _, shared in ranking.values()) else []
+    noise = [Line(text, "dim") for text in _rank_notes(rows, found, goal)]
     heading = Line(f"{title}{units.counted(len(rows), 'point')} ({statuses})", "bold")
     return [heading, Line(), table, Line(), *noise, *footnotes(rows)]

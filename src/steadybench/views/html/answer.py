@@ -7,18 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from steadybench.analysis.quality_difference import paired
-from steadybench.analysis.rows import grouped, within_noise
-from steadybench.analysis.verdicts.verdict import Scale
-from steadybench.core import store
-from steadybench.core.errors import StoreError
-from steadybench.core.metrics import definition, is_score
+from steadybench.analysis.ranking import is_noise, level_with_first, ordered, rankings
+from steadybench.analysis.rows import LATENCY, RATES, grouped
+from steadybench.core.metrics import is_score
 from steadybench.views import units
-from steadybench.views.html.entries import LATENCY, Entry, Points, label_of
+from steadybench.views.html.entries import Entry, Points, label_of
 from steadybench.views.notices import NOTES
 
-_RATES = ("generate.throughput", "forward.throughput")
-_MEMORY_NOISE = 0.02
 # By the first part of a goal's name: its title, and what completes "This point …".
 _WORDS = {
     LATENCY: ("Fastest", "is the fastest"),
@@ -72,26 +67,7 @@ def _goals(rivals: list[Entry]) -> list[str]:
 
 
 def _ranked(goal: str, entries: list[Entry]) -> list[Entry]:
-    able = (entry for entry in entries if goal in entry.figures)
-    return sorted(able, key=lambda entry: entry.figures[goal].value, reverse=definition(goal).higher_is_better)
-
-
-def _is_noise(goal: str, a: Entry, b: Entry) -> bool:
-    if goal == LATENCY:
-        return within_noise(a.figures[goal], b.figures[goal])
-    low, high = sorted((a.figures[goal], b.figures[goal]), key=lambda figure: figure.value)
-    if low.value == high.value:
-        return True
-    if not is_score(goal):
-        overlap = bool(low.bounds and high.bounds and low.bounds[1] >= high.bounds[0])
-        return overlap or high.value - low.value <= Scale(goal, _MEMORY_NOISE, low.value).limit
-    assert a.scored and a.scored.row.path and b.scored and b.scored.row.path
-    try:
-        with store.reading(a.scored.row.path):
-            difference = paired(store.read(a.scored.row.path), store.read(b.scored.row.path), goal)
-        return difference.low <= 0 <= difference.high
-    except StoreError:  # no example can be paired, so only the two intervals can tell
-        return max(low.bounds or [low.value]) >= min(high.bounds or [high.value])
+    return [entries[index] for index in ordered(goal, [entry.row for entry in entries])]
 
 
 def _gap(goal: str, entry: Entry, other: Entry) -> str:
@@ -110,7 +86,7 @@ def _gap(goal: str, entry: Entry, other: Entry) -> str:
 def _costs(points: Points, best: Entry, rivals: list[Entry], goals: list[str], keys: list[str]) -> Iterator[str]:
     for goal in goals:
         leader = _ranked(goal, rivals)[0]
-        if goal in best.figures and leader is not best and not _is_noise(goal, leader, best):
+        if goal in best.figures and leader is not best and not is_noise(goal, leader.row, best.row):
             yield f"{_gap(goal, best, leader)} {points.label(leader, keys)}"
 
 
@@ -119,39 +95,44 @@ def _card(title: str, metric: str, entry: Entry, label: str) -> Card:
     return Card(title, entry.text(metric), label, entry.number, doubts=list(dict.fromkeys(doubts)))
 
 
+def _leader(points: Points, title: str, goal: str, rivals: list[Entry], keys: list[str]) -> Card:
+    """The best of them, held against every other."""
+    ranked = _ranked(goal, rivals)
+    best, second, *rest = ranked
+    card = _card(title, goal, best, points.label(best, keys))
+    level = [ranked[i] for i in level_with_first(goal, [entry.row for entry in ranked], range(len(ranked)))[1:]]
+    card.is_clear = not level
+    if level:
+        more = f" or {len(level) - 1} more" * (len(level) > 1)
+        card.lead = f"Cannot be told from {points.label(level[0], keys)} ({level[0].text(goal)}){more}."
+    elif goal in RATES:
+        card.lead = f"The next best is {points.label(second, keys)} ({second.text(goal)})."
+    else:
+        card.lead = f"{_gap(goal, best, second)} {points.label(second, keys)}{', the next best' * bool(rest)}."
+    goals = list(filter(None, [LATENCY, memory_metric(rivals)])) if goal in RATES else _goals(rivals)
+    card.costs += _costs(points, best, rivals, goals, keys)
+    return card
+
+
 def _winners(points: Points, rivals: list[Entry]) -> Iterator[Card]:
-    keys, goals = points.differing(rivals), _goals(rivals)
-    for goal in goals:
+    for goal in _goals(rivals):
         title, claim = _WORDS[goal.partition(".")[0]]
-        best, second, *rest = _ranked(goal, rivals)
-        card = _card(title.format(label_of(goal)), goal, best, points.label(best, keys))
-        card.claim, card.is_clear, next_best = claim, not _is_noise(goal, best, second), points.label(second, keys)
-        card.lead = f"{_gap(goal, best, second)} {next_best}{', the next best' * bool(rest)}."
-        if not card.is_clear:
-            more = sum(_is_noise(goal, best, other) for other in rest) if goal == LATENCY else 0
-            card.lead = f"Cannot be told from {next_best} ({second.text(goal)}){f' or {more} more' * bool(more)}."
-        card.costs += _costs(points, best, rivals, goals, keys)
+        card = _leader(points, title.format(label_of(goal)), goal, rivals, points.differing(rivals))
+        card.claim = claim
         yield card
 
 
-def _best_batch(points: Points) -> Iterator[Card]:
-    """A larger batch is more work for a call, but the rates of all batch sizes can be compared."""
-    families = grouped((entry.work[:2], entry) for entry in points.ok if LATENCY in entry.figures).values()
-    for family in families if len(families) <= 3 else ():
-        rate = next((name for name in _RATES if all(name in entry.figures for entry in family)), None)
-        if not rate or len({entry.work.batch for entry in family}) < 2:
-            continue
-        best, second, *_ = _ranked(rate, family)
-        card = _card("Highest throughput, at any batch size", rate, best, points.label(best))
-        card.is_clear = not within_noise(*(e.figures[LATENCY].shared_by(e.work.batch) for e in (best, second)))
-        next_best = f"{points.label(second)} ({second.text(rate)})"
-        card.lead = f"The next best is {next_best}." if card.is_clear else f"Cannot be told from {next_best}."
-        card.costs += _costs(points, best, family, list(filter(None, [LATENCY, memory_metric(family)])), points.keys)
-        yield card
+def _over_all(points: Points) -> Iterator[Card]:
+    """The first of the terminal's table, where no one contest holds all the points."""
+    for goal, places in rankings([entry.row for entry in points.ok]):
+        rivals = [points.ok[index] for place in places for index in place]
+        if len({entry.work for entry in rivals}) > 1:
+            title = "Shortest call" if goal == LATENCY else "Highest throughput, of all workloads"
+            yield _leader(points, title, goal, rivals, points.keys)
 
 
 def _alone(entry: Entry) -> Answer:
-    wanted = [*entry.scores[:2], LATENCY, "generate.ttft", *_RATES, memory_metric([entry])]
+    wanted = [*entry.scores[:2], LATENCY, "generate.ttft", *RATES, memory_metric([entry])]
     names = [name for name in wanted if name and name in entry.figures]
     cards = [Card(label_of(name), entry.text(name)) for name in names]
     for card, name in zip(cards, names, strict=True):
@@ -159,7 +140,8 @@ def _alone(entry: Entry) -> Answer:
         if figure.span and name in entry.scores:
             card.lead = f"95% interval: {' – '.join(units.figure(name, end) for end in figure.span)}"
         elif figure.span:
-            card.lead = f"{'95% interval' if figure.trials else 'Most calls'}: {units.span(*figure.span, figure.unit)}"
+            what = "Its trials" if figure.is_vague else "95% interval" if figure.trials else "Most calls"
+            card.lead = f"{what}: {units.span(*figure.span, figure.unit)}"
     if LATENCY in entry.figures:
         return Answer(f"One call takes {entry.text(LATENCY)}", cards=cards)
     return Answer(f"{cards[0].title}: {cards[0].figure}" if cards else "One point was measured", cards=cards)
@@ -199,7 +181,7 @@ def answer(points: Points) -> Answer:
         if cards := list(_winners(points, rivals)):
             shared = [key for key in points.work_keys if key not in points.differing(rivals)]
             contests.append(Contest(points.label(rivals[0], shared), cards))
-    cards = list(_best_batch(points))
+    cards = list(_over_all(points))
     if contests:
         apart = "Only points that did the same work are compared: a smaller batch or prompt is not a better setting."
         return Answer(_headline(contests), apart * (len(by_work) > 1), contests, cards)
@@ -208,4 +190,5 @@ def answer(points: Points) -> Answer:
         return Answer(f"{units.counted(len(points.ok), 'point')} were measured", remark)
     ends = [("Shortest call", timed[0]), ("Longest call", timed[-1])]
     span = [_card(title, LATENCY, entry, points.label(entry)) for title, entry in ends]
-    return Answer(f"One call takes from {span[0].figure} to {span[1].figure}", remark, cards=[*cards, *span])
+    cards += [card for card in span if card.title not in (known.title for known in cards)]
+    return Answer(f"One call takes from {span[0].figure} to {span[1].figure}", remark, cards=cards)

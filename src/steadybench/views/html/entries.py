@@ -3,12 +3,13 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from steadybench.analysis.metrics import bounds
-from steadybench.analysis.rows import Figure, Row, grouped, varying_keys
+from steadybench.analysis.ranking import pool
+from steadybench.analysis.rows import LATENCY, Figure, Row, grouped, varying_keys, work_of
 from steadybench.config.experiment import role_of
 from steadybench.config.schema import Role
 from steadybench.core.metrics import definition, is_score
@@ -16,13 +17,14 @@ from steadybench.core.result import Result
 from steadybench.views import units
 from steadybench.views.sweep import setting_text, short_names
 
-LATENCY = "latency"  # that of the point's own method
 _MODEL = re.compile(r"model\..*|backend\.model_kwargs\.(?!trust_remote_code).*")
 _AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.input_shapes.")
+_WAYS = ("scenario.generate_kwargs.", "scenario.forward_kwargs.")  # of making the same call
 
 
 def _is_input(key: str) -> bool:
-    return key in ("machine", "backend.task") or (key.startswith("scenario.") and role_of(key) is Role.IDENTITY)
+    is_asked = key.startswith("scenario.") and not key.startswith(_WAYS) and role_of(key) is Role.IDENTITY
+    return is_asked or key in ("machine", "backend.task")
 
 
 def label_of(name: str) -> str:
@@ -33,19 +35,16 @@ class Work(NamedTuple):
     """Points are rivals only if all of this is equal: less work is not a better setting."""
 
     model: str
-    inputs: str  # and the kind of machine
-    batch: int
+    inputs: str  # the task, its data, and the kind of machine
+    calls: Hashable
 
     @classmethod
     def of(cls, result: Result, machine: str) -> Self:
-        settings, effective = result.settings, result.effective
-        shapes = dict(effective.get("input_shapes") or {})
-        batch = shapes.pop("batch_size", None)
-        asked = {k: v for k, v in settings.items() if _is_input(k) and not k.startswith(_AS_RAN)}
-        ran = [effective.get(key) for key in ("task", "method", "new_tokens")]
-        model = {key: value for key, value in settings.items() if _MODEL.fullmatch(key)}
-        texts = [sys.intern(json.dumps(data, sort_keys=True)) for data in (model, [asked, shapes, ran, machine])]
-        return cls(texts[0], texts[1], max(1, int(batch or 1)))
+        asked = {k: v for k, v in result.settings.items() if _is_input(k) and not k.startswith(_AS_RAN)}
+        model = {key: value for key, value in result.settings.items() if _MODEL.fullmatch(key)}
+        inputs = [asked, result.effective.get("task"), machine]
+        texts = [sys.intern(json.dumps(data, sort_keys=True)) for data in (model, inputs)]
+        return cls(texts[0], texts[1], work_of(result))
 
 
 @dataclass(slots=True)
@@ -54,22 +53,21 @@ class Entry:
     created_at: str
     work: Work
     machine: str
-    figures: dict[str, Figure]
     bounds: dict[str, str]
     number: int = 0
     scored: "Entry | None" = field(default=None, repr=False, compare=False)  # the point that its scores come from
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        row = Row.of(result)
-        figures = {sys.intern(name): found for name, metric in result.metrics.items() if (found := Figure.of(metric))}
-        if row.latency:
-            figures[LATENCY] = row.latency
         machine = result.environment.get("cpu", {}).get("model", "unknown")
         limits = bounds(result) if result.ok else {}
-        entry = cls(row, result.created_at, Work.of(result, machine), machine, figures, limits)
+        entry = cls(Row.of(result, result.metrics), result.created_at, Work.of(result, machine), machine, limits)
         entry.scored = entry if entry.scores else None
         return entry
+
+    @property
+    def figures(self) -> dict[str, Figure]:
+        return self.row.figures
 
     def text(self, name: str) -> str:
         figure = self.figures[name]
@@ -91,8 +89,8 @@ def _share_scores(entries: list[Entry]) -> None:
         evaluations = [entry for entry in alike if entry.scores and LATENCY not in entry.figures]
         for entry in alike if len(evaluations) == 1 else ():
             if LATENCY in entry.figures and not entry.scores:
-                entry.figures |= {name: evaluations[0].figures[name] for name in evaluations[0].scores}
-                entry.scored = evaluations[0]
+                entry.figures.update({name: evaluations[0].figures[name] for name in evaluations[0].scores})
+                entry.scored, entry.row.scored = evaluations[0], evaluations[0].row.path
 
 
 def _tell_apart(entries: list[Entry]) -> None:
@@ -118,6 +116,7 @@ class Points:
     def __init__(self, entries: list[Entry], in_order: bool = False) -> None:
         _tell_apart(entries)
         _share_scores(entries)
+        pool([entry.row for entry in entries])
         keys = varying_keys([entry.row for entry in entries])
         self.work_keys = [key for key in keys if _MODEL.fullmatch(key) or _is_input(key)]
         self.keys = [*self.work_keys, *(key for key in keys if key not in self.work_keys)]

@@ -65,7 +65,7 @@ function errorBars(figures, scale, color) {
 
 function barsNote(points) {
   const several = points.filter((point) => point.trials > 1).length;
-  if (several === points.length) return "Bars are 95% intervals over trials.";
+  if (several === points.length) return "Bars are 95% intervals over trials, or span the trials where those are too few and far apart.";
   const single = "show where most calls of one trial lie; a rerun can differ by more, and scenario.trials=5 shows how far.";
   return several ? `Bars are 95% intervals where a point has several trials. The others ${single}` : `Bars ${single}`;
 }
