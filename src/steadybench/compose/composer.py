@@ -196,7 +196,7 @@ class Composer:
             try:
                 return Experiment.from_dict(data)
             except UnknownKey as error:
-                if meant := _meant(error, data):
+                if error.key and (meant := _meant(error, data)):
                     error.args = (f"Unknown key {error.key}. Did you mean {meant}?",)
                 raise
 

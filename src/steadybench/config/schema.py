@@ -155,10 +155,13 @@ class Section:
     def of_keys(cls, data: Mapping[str, Any]) -> Self:
         for name in map(str, data):
             if name not in _field_names(cls):
+                key = cls.prefix + name
                 if "." in name:
                     advice = "In a file, put each part of a dotted key on a line of its own, indented."
-                    raise ConfigError(f"Unknown key {cls.prefix}{name}. {advice}", cls.prefix + name)
-                raise UnknownKey(cls.prefix + name, cls.key_names())
+                    raise ConfigError(f"Unknown key {key}. {advice}", key)
+                error = UnknownKey(f"Unknown key {key}. {suggest(name, cls.key_names(), 'keys')}", key)
+                error.known = cls.key_names()
+                raise error
         return cls(**data)
 
     def changed(self, *names: str) -> list[str]:

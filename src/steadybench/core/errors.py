@@ -3,7 +3,7 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 EXIT_OK = 0
 EXIT_FAILED = 1
@@ -30,11 +30,9 @@ class ConfigError(SteadybenchError):
 
 
 class UnknownKey(ConfigError):
-    """`known` are the keys of the block that it stands in."""
+    """It may be a key of another block."""
 
-    def __init__(self, key: str, known: list[str]) -> None:
-        super().__init__(f"Unknown key {key}. {suggest(key.rpartition('.')[2], known, 'keys')}", key)
-        self.known = known
+    known: Sequence[str] = ()  # those of its own
 
 
 class Unsupported(ConfigError):
@@ -66,7 +64,7 @@ def _likeness(given: str, known: str) -> float:
     whole = difflib.SequenceMatcher(None, given.lower(), known.lower()).ratio()
     if not (a and b):  # a word was left out or added
         return whole if (a in _FILLERS and ours) else 0
-    is_near = difflib.SequenceMatcher(None, a, b).ratio() >= (0.75 if max(len(a), len(b)) > 4 else 0.66)
+    is_near = difflib.SequenceMatcher(None, a, b).ratio() >= (0.75 if min(len(a), len(b)) > 4 else 0.66)
     return whole if is_near or sorted(a) == sorted(b) or (len(a) > 2 and b.startswith(a)) else 0
 
 
