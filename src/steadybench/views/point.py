@@ -159,6 +159,7 @@ def _figures(result: Result) -> Document:
             continue
         median = units.quantity(figure.value, figure.unit, figure.digits)
         between = units.span(*figure.span, figure.unit, figure.digits) if figure.span else ""
+        between = f"trials: {between}" if between and figure.is_vague else between
         table.rows.append([label, median, between, f"{metric['count']:,}"])
     return [table, Line(), *missing]
 
