@@ -3,6 +3,8 @@
     python benchmarks/gate_accuracy.py            40 gates with no change, 40 with one more layer on ten, the t-tests
     python benchmarks/gate_accuracy.py --loaded   15 gates with no change, while a core is loaded in bursts
     python benchmarks/gate_accuracy.py --apart    10 gates with no change, each side forked from a server of its own
+    python benchmarks/gate_accuracy.py --generate 20 gates of generate with no change and default metrics, and 20
+                                                  of its times with one more layer on eighteen and --threshold 3%
     python benchmarks/gate_accuracy.py --summary  what has been found so far
     python benchmarks/gate_accuracy.py --against OTHER/bin/bench
                                                   each gate with another install too, in turn; no t-tests
@@ -13,70 +15,52 @@ Each outcome is appended to outcomes.jsonl, so the script goes on where it stopp
 import argparse
 import json
 import math
-import subprocess
 import sys
 import time
 import uuid
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, median, stdev
 
-from common import BENCH, machine, ratio
+from common import BENCH, Journal, bursts_of_load, machine, model, ratio, run
 
 from steadybench.analysis.verdicts import pairs
+from steadybench.analysis.verdicts.verdict import SIDES
 from steadybench.core import stats, store
 from steadybench.core.samples import latencies
 
 METRIC = "forward.latency"
 OTHER = "gate of the other install"
-CANDIDATE_LAYERS = {"no change": 10, "one more layer": 11, "no change, loaded": 10, "no change, apart": 10}
-# It ends when its input closes, and so with this script, however that ends.
-LOAD = """
-import random, select, sys, time
-while not select.select([sys.stdin], [], [], random.uniform(0.2, 3))[0]:
-    end = time.monotonic() + random.uniform(0.2, 3)
-    while time.monotonic() < end:
-        pass
-"""
+FORWARD = ["--metric", METRIC]
+TIMES = ["--metric=generate.ttft", "--metric=generate.itl"]  # the weights would give a further layer away
+KINDS = {  # the layers of each side, and the flags
+    "no change": (10, 10, FORWARD),
+    "one more layer": (10, 11, FORWARD),
+    "no change, loaded": (10, 10, [*FORWARD, "--budget=60"]),
+    # As when the sides differ in launcher.python or PYTHONPATH.
+    "no change, apart": (10, 10, [*FORWARD, "--candidate=launcher.env.SIDE=candidate"]),
+    "no change, generate": (10, 10, []),
+    "5% slower, generate": (18, 19, [*TIMES, "--threshold=3%", "scenario.new_tokens=16"]),
+}
 
 
-def model(folder, layers):
-    path = folder / f"llama-{layers}"
-    if not (path / "model.safetensors").exists():
-        from support.models import save_llama
-
-        save_llama(path, num_hidden_layers=layers)
-    return path
-
-
-@contextmanager
-def bursts_of_load():
-    with subprocess.Popen([sys.executable, "-c", LOAD], stdin=subprocess.PIPE):
-        yield
-
-
-def run(*words, codes=(0,), bench=BENCH):
-    done = subprocess.run([bench, *map(str, words)], capture_output=True, text=True)
-    if done.returncode not in codes:
-        sys.exit(done.stdout + done.stderr)
-
-
-def gate(folder, kind, *flags, bench=BENCH):
-    sides = [f"--baseline=backend.model={model(folder, 10)}"]
-    sides += [f"--candidate=backend.model={model(folder, CANDIDATE_LAYERS[kind])}"]
+def gate(folder, kind, *more, bench=BENCH):
+    *layers, flags = KINDS[kind]
+    sides = [f"--{side}=backend.model={model(folder, count)}" for side, count in zip(SIDES, layers, strict=True)]
     output = folder / "commands" / uuid.uuid4().hex[:8]
     started = time.monotonic()
-    files = (f"output_dir={output}", "--json", output / "v.json")
-    run("gate", *sides, "--metric", METRIC, *flags, *files, codes=(0, 1, 3), bench=bench)
+    run(
+        "gate", *sides, *flags, *more, f"output_dir={output}", "--json", output / "v.json", codes=(0, 1, 3), bench=bench
+    )
     seconds = time.monotonic() - started
     verdict = json.loads((output / "v.json").read_text())
     if verdict["failures"]:
         sys.exit(verdict["failures"][0]["message"])
-    ratios = []
+    ratios, name = [], METRIC if METRIC in flags else "generate.itl"
     for pair in pairs.read(Path(verdict["points"][0]["folder"])):
-        turns = zip(*(pairs.turn_values(METRIC, pair, side) for side in ("baseline", "candidate")), strict=True)
-        ratios.append(math.exp(median(math.log(new / old) for old, new in turns)))
+        if pair["sides"]["baseline"]["ranks"][0]["calls"]:
+            turns = zip(*(pairs.turn_values(name, pair, side) for side in SIDES), strict=True)
+            ratios.append(math.exp(median(math.log(new / old) for old, new in turns)))
     return {"kind": kind, "verdict": verdict["verdict"], "seconds": seconds, "ratios": ratios}
 
 
@@ -137,6 +121,9 @@ def main():
     parser.add_argument("--gates", type=int, help="of each kind: 40, or as above")
     parser.add_argument("--loaded", action="store_true")
     parser.add_argument("--apart", action="store_true")
+    parser.add_argument("--generate", action="store_true")
+    parser.add_argument("--kind", action="append", choices=list(KINDS), help="only these")
+    parser.add_argument("--budget", type=float, help="of each gate, to cut the slowest short")
     parser.add_argument("--summary", action="store_true")
     parser.add_argument("--against", type=Path, metavar="PATH_TO_OTHER_BENCH")
     parser.add_argument("--folder", type=Path, default=Path("runs/gate_accuracy"))
@@ -144,42 +131,31 @@ def main():
     if options.against and not options.against.is_file():
         parser.error(f"{options.against} is not a file. Give the bench command of the other install")
     folder = options.folder.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    journal = folder / "outcomes.jsonl"
-    outcomes = [json.loads(line) for line in journal.read_text().splitlines()] if journal.exists() else []
-
-    def done(method, kind):
-        return sum((outcome["method"], outcome["kind"]) == (method, kind) for outcome in outcomes)
-
-    def record(outcome):
-        outcomes.append(outcome)
-        with journal.open("a") as file:
-            file.write(json.dumps(outcome) + "\n")
-        method, kind = outcome["method"], outcome["kind"]
-        took = f" in {outcome['seconds']:.0f} s" if "seconds" in outcome else ""
-        print(f"{method} {done(method, kind)}, {kind}: {outcome['verdict']}{took}", file=sys.stderr, flush=True)
-
+    outcomes = Journal(folder)
     installs = {"gate": BENCH} | ({OTHER: options.against.absolute()} if options.against else {})
+    budget = [f"--budget={options.budget}"] if options.budget else []
 
-    def gates(kinds, count, *flags):
+    def gates(kinds, count):
         for number in range(0 if options.summary else options.gates or count):
-            for kind in kinds:
+            for kind in options.kind or kinds:
                 for method in list(installs)[:: -1 if number % 2 else 1]:  # each goes first as often
-                    if done(method, kind) <= number:
-                        record({"method": method, **gate(folder, kind, *flags, bench=installs[method])})
+                    if len(outcomes.of(method, kind)) <= number:
+                        outcomes.record({"method": method, **gate(folder, kind, *budget, bench=installs[method])})
 
     try:
         if options.loaded:
             with bursts_of_load():
-                gates(["no change, loaded"], 15, "--budget", 60)
-        elif options.apart:  # as when the sides differ in launcher.python or PYTHONPATH
-            gates(["no change, apart"], 10, "--candidate=launcher.env.SIDE=candidate")
+                gates(["no change, loaded"], 15)
+        elif options.apart:
+            gates(["no change, apart"], 10)
+        elif options.generate or options.kind:
+            gates(["no change, generate", "5% slower, generate"], 20)
         else:
             gates(["no change", "one more layer"], 40)
             wanted = 0 if options.summary or options.against else options.gates or 40
-            while (left := wanted - done("t-test", "no change")) > 0:
+            while (left := wanted - len(outcomes.of("t-test", "no change"))) > 0:
                 for outcome in t_tests(folder, min(left, 20)):
-                    record(outcome)
+                    outcomes.record(outcome)
     finally:
         summary(outcomes)
 

@@ -136,10 +136,10 @@ def test_the_figures_of_a_row_agree():
 
 
 def test_a_difference_too_small_to_judge_is_given_in_bytes():
-    sizes = (65536, 94208, 69632, 86016)
+    sizes = (65536, 94208, 76800)
     played = [made([1], [1], memory=[{"memory.working": [size]} for size in (65536, new)]) for new in sizes]
     text = plain(describe(Verdict("", "", [judged(played, "memory.working")[1]["memory.working"]]), "Pairs"))
-    assert re.search(r"64.0 KiB +77.0 KiB +\+13.0 KiB +-\S+ KiB to \+\S+ KiB +1.00 MiB +4 +pass", text)
+    assert re.search(r"64.0 KiB +77.0 KiB +\+13.0 KiB +-\S+ KiB to \+\S+ KiB +1.00 MiB +3 +pass", text)
     assert "%" not in text
 
 
@@ -178,3 +178,22 @@ def test_rounding_is_not_a_different_output():
     assert output_difference(output(1, 10), output(1.0001, 10)) is None
     assert "10.0%" in output_difference(output(1, 10), output(2, 10))
     assert "NaN" in output_difference(output(1, 10), output(None, 10))
+
+
+def test_later_pairs_measure_only_what_is_still_open():
+    def played(first, whole=True):
+        memory = {"memory.working": [MIB]} if whole else {}
+        pair = made(generation(1, 1), generation(1, 1), "generate", (memory, memory))
+        for side, seconds in zip(pair["sides"].values(), (1, first), strict=True):
+            side["first_tokens"] = [[2, seconds]] * 4
+            side["ranks"][0]["calls"] *= whole
+        return pair
+
+    noisy = [played(first) for first in (0.98, 1, 1.02)]
+    assert judged(noisy[:2])[0].needs() == pairs.Needs(calls=True, first_tokens=True, memory=True)
+    evidence, found = judged(noisy)
+    assert evidence.needs() == pairs.Needs(calls=False, first_tokens=True, memory=False)
+    assert found["generate.ttft"].typical.verdict == "inconclusive"
+    evidence, found = judged([*noisy, played(1, whole=False), played(1, whole=False)])
+    assert evidence.is_enough() and {each.verdict for each in found.values()} == {"pass"}
+    assert (found["generate.ttft"].count, found["generate.itl"].count) == (4, 3)

@@ -3,14 +3,14 @@
 import os
 import platform
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Rank
+from steadybench.core.result import Call, Rank
 from steadybench.measure import outputs
 from steadybench.measure.scenario import TimedScenario
 from steadybench.measure.session import Progress, Session
@@ -19,7 +19,8 @@ from steadybench.system.memory import own_memory
 
 # All sides go on warming alike during the turns, and the median over the turns ignores the early ones.
 _WARMUP_CALLS = 2
-_SETTLE_SECONDS, _REST_SECONDS = 0.05, 0.1  # a thread pool spins for a moment after its work, and that is harmless
+_SPIN_SECONDS, _SETTLE_SECONDS, _REST_SECONDS = 0.02, 0.03, 0.1  # a thread pool spins for a moment after its work
+_BATCH_TURN = 0.1  # seconds
 _MOST_OPERATORS = 25
 
 
@@ -27,6 +28,7 @@ _MOST_OPERATORS = 25
 class _Turns:
     scenario: TimedScenario
     timing: ExitStack
+    marks: int  # in a call
     stints: list[int] = field(default_factory=list)  # the calls in each
 
 
@@ -49,10 +51,12 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
     scenario: TimedScenario = _scenario(session)
     config = scenario.config
     config.memory = config.memory and memory
-    if config.warmup_runs == "auto":
+    if config.warmup_runs == "auto" and not config.inputs:  # whose every shape is slow the first time
         config.warmup_runs = _WARMUP_CALLS
     scenario.start()
-    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()))
+    spinning = _cores_used(_SPIN_SECONDS)
+    token_times = _interruptible_tokens(scenario)
+    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()), len(token_times))
     turns.timing.enter_context(scenario.engine.watching())
     # Weights that are mapped from a file are not anonymous memory.
     weights = scenario.engine.weight_bytes() if session.device == "cpu" else None
@@ -60,14 +64,72 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
         "host": platform.node(),
         "pid": os.getpid(),
         "pids": scenario.engine.pids(),
-        "call": min([scenario.first_call["latency"], *scenario.warmup]),
+        "call": scenario.round_seconds(),
+        "batches": scenario.loop.batches,
+        "token_times": token_times,
+        "spinning": spinning,
         "held": max(own_memory("RssAnon"), weights or 0),
     }
 
 
+def _interruptible_tokens(scenario: TimedScenario) -> list[float]:
+    """Those of the last call, if other workers may take their turns between them. A GPU's queue would run dry."""
+    session = scenario.session
+    if not scenario.engine.interruptible or session.device != "cpu" or session.ranks.world_size > 1:
+        return []
+    return scenario.clock.marks() if "token_times" in scenario.first_call else []
+
+
+def interleave(session: Session, rounds: int, tokens: int) -> None:
+    """Make whole rounds, but end a turn after so many tokens, or between two calls of a round.
+
+    Each turn but the last answers with the rounds done so far, and the next question starts the next turn.
+    """
+    scenario: TimedScenario = session.kept.scenario
+    clock, batches = scenario.clock, scenario.loop.batches
+    done, since = 0, time.monotonic()
+
+    def give_way(within_call: float) -> None:
+        nonlocal since
+        session.answer_early((done + within_call) / batches)
+        since = time.monotonic()
+
+    if tokens:  # just after the first token, so that a call seldom starts cold
+        clock.at_mark = lambda made: None if (made - 1) % tokens else give_way(min(1, made / session.kept.marks))
+    for done in range(rounds * batches):
+        if not tokens and time.monotonic() - since > _BATCH_TURN:
+            give_way(0)
+        scenario.calls.append(scenario.loop.call(done % batches))
+    clock.at_mark = None
+
+
+class _FirstToken(BaseException):
+    """Ends a call. No library's `except Exception` stops it."""
+
+
+def _end_call(made: int) -> None:
+    raise _FirstToken
+
+
+def first_tokens(session: Session, calls: int) -> list[float]:
+    """The times of calls that are ended at their first token, which a whole call gives only once."""
+    scenario: TimedScenario = session.kept.scenario
+    scenario.clock.at_mark, times = _end_call, []
+    for _ in range(calls):
+        with suppress(_FirstToken):
+            scenario.loop.call()
+        times += scenario.clock.marks()
+    scenario.clock.at_mark = None
+    return times
+
+
 def burst(session: Session, calls: int) -> None:
     scenario: TimedScenario = session.kept.scenario
-    scenario.calls += [scenario.loop.call() for _ in range(calls)]
+    scenario.calls += scenario.turn(calls)
+
+
+def calls_so_far(session: Session) -> list[Call]:
+    return list(session.kept.scenario.calls)
 
 
 def stint(session: Session, calls: int, seconds: float) -> None:
@@ -84,12 +146,16 @@ def stint(session: Session, calls: int, seconds: float) -> None:
     turns.stints.append(len(made))
 
 
+def _cores_used(seconds: float) -> float:
+    used, started = time.process_time(), time.monotonic()
+    time.sleep(seconds)
+    return (time.process_time() - used) / (time.monotonic() - started)
+
+
 def idle_cores(session: Session) -> float:
     """How much of a core this process uses while it has nothing to do."""
     time.sleep(_SETTLE_SECONDS)
-    used, started = time.process_time(), time.monotonic()
-    time.sleep(_REST_SECONDS)
-    return (time.process_time() - used) / (time.monotonic() - started)
+    return _cores_used(_REST_SECONDS)
 
 
 def finish(session: Session, with_output: bool, with_work: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from steadybench.analysis.verdicts.pairs import Side
 from steadybench.config.experiment import Experiment
 from steadybench.core import redact, store
 from steadybench.core.errors import PointFailure
-from steadybench.core.result import Result, Trial
+from steadybench.core.result import Call, Result, Trial
 from steadybench.launchers.base import Launchers, Report
 from steadybench.launchers.interpreter import devices_of
 from steadybench.measure.session import Progress, Stage
@@ -40,6 +40,7 @@ class Entrant:
     quiet: bool = False  # whether its steps go unreported
     first_start: float = 0  # the seconds of it, with its imports, downloads and cold caches; 0 until it has run
     idle_cores: float | None = None  # what it uses between calls
+    held_bytes: int = 0  # by its last worker; 0 until it has run
 
 
 class Ready(TypedDict):
@@ -47,7 +48,10 @@ class Ready(TypedDict):
 
     host: str
     pids: list[int]
-    call: float  # seconds, of its fastest so far
+    call: float  # the seconds of a round
+    batches: int  # the calls in one
+    token_times: list[float]  # of its last call; none unless it can stop at each
+    spinning: float  # the cores that it uses just after a call
     held: int  # bytes
 
 
@@ -55,7 +59,7 @@ class EntrantFailure(PointFailure):
     def __init__(self, entrant: Entrant, message: str, status: str) -> None:
         super().__init__(message, status)
         self.entrant = entrant
-        self.crowded = False  # it failed to start while others were alive
+        self.crowd = 0  # the others that were alive when it failed to start
 
 
 class Player(ExitStack):
@@ -100,7 +104,9 @@ class Player(ExitStack):
         """Load the model and warm it up for turns."""
         ranks: list[Ready] = self.ask(f"{_TURNS}.begin", memory=memory)
         self.call_seconds = max(rank["call"] for rank in ranks)
-        self.held_bytes = sum(rank["held"] for rank in ranks)
+        self.batches, self.token_times = ranks[0]["batches"], ranks[0]["token_times"]
+        self.spins = len(ranks) == 1 and ranks[0]["spinning"] > BUSY_CORES  # ranks take a long pause for a hang
+        self.entrant.held_bytes = sum(rank["held"] for rank in ranks)
         local = [rank for rank in ranks if rank["host"] == platform.node()]
         self._engine_pids = [pid for rank in local for pid in rank["pids"]]
         self.start_seconds = time.monotonic() - self._started
@@ -109,6 +115,21 @@ class Player(ExitStack):
 
     def burst(self, calls: int) -> None:
         self.ask(f"{_TURNS}.burst", "timed calls", calls * self.call_seconds, calls=calls)
+
+    def interleave(self, rounds: int, tokens: int) -> float | None:
+        """The next short turn of so many rounds. Gives the rounds done, or None when all are."""
+        job = f"{_TURNS}.interleave"
+        done: float | None = self.ask(job, "timed calls", self.call_seconds, rounds=rounds, tokens=tokens)[0]
+        return done
+
+    def calls(self) -> list[list[Call]]:
+        """Each rank's, of all turns so far."""
+        return self.ask(f"{_TURNS}.calls_so_far")
+
+    def first_tokens(self, calls: int) -> list[float]:
+        """A burst of calls that end at their first token."""
+        times: list[float] = self.ask(f"{_TURNS}.first_tokens", "timed calls", self.call_seconds, calls=calls)[0]
+        return times
 
     def stint(self, calls: int, seconds: float) -> None:
         self.ask(f"{_TURNS}.stint", "timed calls", calls=calls, seconds=seconds)
@@ -164,18 +185,19 @@ class Heat(ExitStack):
 
     def enter(self, entrant: Entrant) -> None:
         room = cgroup.free_memory() if self.players else None
-        if room is not None and any(room <= other.held_bytes for other in self.players.values()):  # swapping is silent
-            raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
-        self.players[entrant] = self.enter_context(self._start(entrant))
+        need = entrant.held_bytes or max((other.entrant.held_bytes for other in self.players.values()), default=0)
         try:
+            if room is not None and room <= need:  # swapping is silent
+                raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
+            self.players[entrant] = self.enter_context(self._start(entrant))
             with self._playing(entrant) as player:
                 player.begin(self._memory)
                 if self._timed and entrant.idle_cores is None:
                     entrant.idle_cores = max(player.ask(f"{_TURNS}.idle_cores", "resting", player.call_seconds))
         except EntrantFailure as failure:
-            failure.crowded = bool(self.players)
+            failure.crowd = len(self.players)
             raise
-        self.pausing |= (entrant.idle_cores or 0) > BUSY_CORES
+        self.pausing |= player.spins or (entrant.idle_cores or 0) > BUSY_CORES
         for player in self.players.values():
             player.pause(self.pausing)
 
@@ -198,6 +220,13 @@ class Heat(ExitStack):
             with self._playing(entrant) as player:
                 play(player)
                 player.pause(self.pausing)
+
+    def interleave(self, rounds: int, tokens: int) -> None:
+        """All go through so many rounds side by side: whoever is furthest behind has the next short turn."""
+        done: dict[Entrant, float | None] = dict.fromkeys(self.players, 0.0)
+        while behind := {entrant: part for entrant, part in done.items() if part is not None}:
+            last = min(behind, key=lambda entrant: (behind[entrant], self._random.random()))
+            self.turn([last], lambda player: done.update({player.entrant: player.interleave(rounds, tokens)}))
 
     def leave(self, entrant: Entrant, with_output: bool = False, with_work: bool = False) -> Side:
         """End its worker, and give the record of all its turns."""

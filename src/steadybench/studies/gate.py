@@ -191,8 +191,9 @@ class _Point:
         work = any(metric.name.startswith("efficiency.") for metric in named)
         of_calls = not named or work or any(metric.method for metric in named)
         timed = of_calls and all(offer.method for offer in offers.values())
-        memory = not named or any(metric.metered for metric in named)
-        match = Match(self._bench, entrants, timed=timed, memory=memory, work=work)
+        first_tokens = timed and (not named or "generate.ttft" in self._criteria.costs)
+        needs = pairs.Needs(timed, first_tokens, not named or any(metric.metered for metric in named))
+        match = Match(self._bench, entrants, work=work)
         if self._limits.alternate:
             match.alternate("--alternate was given")
         seconds: list[float] = []  # of each pair, without what only the first one pays
@@ -200,7 +201,7 @@ class _Point:
         try:
             while not seconds or (not evidence.is_enough() and sum(seconds) + pair_seconds <= budget):
                 started = time.monotonic()
-                pair = match.play()
+                pair = match.play(evidence.needs() if seconds else needs)
                 took = time.monotonic() - started  # with an attempt that did not fit, which made the first start
                 pairs.save(self._folder, len(seconds) + 1, pair)
                 evidence.add(pair)

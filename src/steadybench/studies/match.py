@@ -4,24 +4,25 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from statistics import fmean
 
 from steadybench.analysis.assemble import timestamp
-from steadybench.analysis.verdicts.pairs import FEWEST_CALLS, SCHEMA_VERSION, Pair
+from steadybench.analysis.verdicts.pairs import FEWEST_CALLS, SCHEMA_VERSION, Needs, Pair
 from steadybench.config.backend import STRATEGIES
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.core import redact
-from steadybench.core.result import Notice, Trial
+from steadybench.core.result import Call, Notice, Trial
 from steadybench.launchers.interpreter import devices_of
-from steadybench.studies.bench import BUSY_CORES, Bench, Entrant, EntrantFailure, Player
+from steadybench.studies.bench import BUSY_CORES, Bench, Entrant, EntrantFailure, Heat, Player
 from steadybench.system import gpus
 
 MOST_TURNS = 20
 _TURN_SECONDS = 3.0  # of all the turns of a pair, unless its workers took longer than this to start
+_TOKEN_TURN = 0.025  # seconds; a shared machine's speed holds for about four times as long
 _SHORTEST_STINT = 0.25  # seconds; the cold calls after a switch must be few among a turn's
 
 
@@ -30,11 +31,23 @@ def burst_for(call_seconds: float) -> int:
     return 3 if call_seconds < 0.1 else 2 if call_seconds < 1 else 1
 
 
-def schedule(call_seconds: float, start_seconds: float) -> tuple[int, int]:
-    """The calls in a burst, and an even number of turns."""
+def schedule(
+    call_seconds: float, start_seconds: float, most: int = MOST_TURNS, fewest: int = FEWEST_CALLS
+) -> tuple[int, int]:
+    """The calls in a burst, and an even number of turns: at `most` so many, but enough for the `fewest` calls."""
     burst = burst_for(call_seconds)
     affordable = max(_TURN_SECONDS, start_seconds) / (2 * burst * call_seconds)
-    return burst, min(MOST_TURNS, 2 * max(math.ceil(FEWEST_CALLS / burst / 2), round(affordable / 2)))
+    return burst, min(most, 2 * max(math.ceil(fewest / burst / 2), round(affordable / 2)))
+
+
+def tokens_in_turn(players: Sequence[Player]) -> int:
+    """How many make a turn inside a generate call, or 0 if turns must be whole calls."""
+    times = [player.token_times for player in players]
+    if (fewest := min(map(len, times))) < 2:
+        return 0
+    gap = min((each[-1] - each[0]) / (len(each) - 1) for each in times)
+    tokens = max(burst_for(gap) + 1, math.ceil(_TOKEN_TURN / gap))  # so that the median token is a warm one
+    return tokens if 2 * tokens <= fewest else 0
 
 
 def why_apart(experiments: Sequence[Experiment]) -> str:
@@ -60,58 +73,66 @@ def trial_of(pair: Pair, name: str) -> Trial:
     )
 
 
+Thinning = Callable[[int, dict[str, list[list[Call]]]], Iterable[str]]  # the burst and all calls so far → who leaves
+
+
 class Match:
-    """Turns are bursts of equal calls; or, with `seconds`, stints of equal time that give each entrant that in all."""
+    """Turns are bursts of equal calls; or, with `seconds`, stints of equal time that give each entrant that in all.
+
+    Where a round has many tokens or batches, turns are parts of one. `thin` is asked once, early in each heat.
+    """
 
     def __init__(
         self,
         bench: Bench,
         entrants: Sequence[Entrant],
         *,
-        timed: bool = True,
-        memory: bool = True,
         work: bool = False,
         seconds: float | None = None,
+        fewest: int = FEWEST_CALLS,
+        thin: Thinning | None = None,
     ) -> None:
-        self._heat = partial(bench.heat, memory=memory, timed=timed)
-        self._order, self._timed, self._seconds = list(entrants), timed, seconds
+        self._bench, self._order, self._seconds = bench, list(entrants), seconds
+        self._work, self._fewest, self._thin = work, fewest, thin
         self.notices: list[Notice] = []
-        self._work, self._apart = work, False
+        self.apart = False
         self._played = self._turns = 0
         if why := why_apart([entrant.experiment for entrant in entrants]):
             self.alternate(why)
 
     def alternate(self, why: str) -> None:
-        if not self._apart:
+        if not self.apart:
             message = (
                 f"Whole processes alternated instead of taking turns, because {why}. The machine's drift then widens "
                 "the interval, and a verdict on time needs many more pairs."
             )
             self.notices.append(Notice(code="alternating", message=message))
-        self._apart = True
+        self.apart = True
 
-    def play(self) -> Pair:
-        """Raises EntrantFailure."""
+    def play(self, needs: Needs = Needs()) -> Pair:  # noqa: B008
+        """Raises EntrantFailure. Of more than two, a smaller heat is better than none, and the caller's to make."""
         # Each two heats have both orders, so that starting first cannot favour an entrant for long.
         order = self._order
         self._order = order[::-1] if self._played % 2 else random.Random().sample(order, len(order))
         try:
-            pair = self._pair(self._apart)
+            pair = self._pair(needs, self.apart)
         except EntrantFailure as failure:
-            if failure.status == "out_of_memory" and not self._apart:
+            if len(order) > 2:
+                raise
+            if failure.status == "out_of_memory" and not self.apart:
                 why = "both sides do not fit in memory at once"
-            elif failure.status == "error" and failure.crowded and not self._played:  # a device, a port or a lock
+            elif failure.status == "error" and failure.crowd and not self._played:  # a device, a port or a lock
                 cause = redact.scrub(str(failure)).rstrip(".")
                 why = f"the {failure.entrant.name} starts alone, but failed beside the other side ({cause})"
             else:
                 raise
             self._order = list(dict.fromkeys([failure.entrant, *self._order]))
-            pair = self._pair(apart=True)  # if one fails even alone, this raises
+            pair = self._pair(needs, apart=True)  # if one fails even alone, this raises
             self.alternate(why)
         self._played += 1
         return pair
 
-    def _pair(self, apart: bool) -> Pair:
+    def _pair(self, needs: Needs, apart: bool) -> Pair:
         started = time.monotonic()
         pair = Pair(
             schema_version=SCHEMA_VERSION,
@@ -124,23 +145,69 @@ class Match:
             sides={},
         )
         for entrants in [[entrant] for entrant in self._order] if apart else [self._order]:
-            with self._heat(entrants) as heat:
+            with self._bench.heat(entrants, memory=needs.memory, timed=needs.calls) as heat:
                 if not pair["burst"]:
                     pair["burst"], self._turns = self._schedule(list(heat.players.values()))
-                orders = heat.orders(self._turns if self._timed else 0)
-                for turn, order in enumerate(orders, 1):
-                    heat.turn(order, partial(self._turn, burst=pair["burst"], done=turn / len(orders)))
-                pair["sides"] |= {each.name: heat.leave(each, not self._played, self._work) for each in entrants}
+                firsts = self._first_tokens(heat) if needs.first_tokens and not apart else {}
+                if needs.calls or (needs.first_tokens and not firsts):
+                    self._calls(heat, pair)
+                self._leave(heat, pair, entrants)
+                for name, bursts in firsts.items():
+                    pair["sides"][name]["first_tokens"] = bursts
         if not apart:
-            pair["mode"], pair["first_in_turn"] = "paused" if heat.pausing else "turns", [o[0].name for o in orders]
+            pair["mode"] = "paused" if heat.pausing else "turns"
             self._name_the_busy()
         pair["seconds"] = time.monotonic() - started
         return pair
 
+    def _leave(self, heat: Heat, pair: Pair, entrants: Iterable[Entrant]) -> None:
+        for entrant in filter(heat.players.__contains__, entrants):
+            pair["sides"][entrant.name] = heat.leave(entrant, not (self._played or self._thin), self._work)
+
+    def _calls(self, heat: Heat, pair: Pair) -> None:
+        players = list(heat.players.values())
+        together = len(players) > 1
+        tokens = tokens_in_turn(players) if together and self._seconds is None else 0
+        if inside := together and self._seconds is None and (tokens or any(each.batches > 1 for each in players)):
+            turns = max(2, self._fewest_rounds(players), pair["burst"] * (self._turns - 1))
+            pair["burst"], pair["tokens"] = 1, tokens
+            early = 1
+        else:
+            turns, early = self._turns, 2 if pair["burst"] < 3 else 4
+        early = early if self._thin and together and early < turns else 0
+        for done, count in ((0, early), (early, turns - early)):
+            if done and self._thin:
+                calls = {entrant.name: player.calls() for entrant, player in heat.players.items()}
+                names = set(self._thin(pair["burst"], calls))
+                self._leave(heat, pair, [entrant for entrant in heat.players if entrant.name in names])
+            if inside and count:
+                heat.interleave(count, tokens)
+            for turn, order in enumerate([] if inside else heat.orders(count), done + 1):
+                heat.turn(order, partial(self._turn, burst=pair["burst"], done=turn / turns))
+                pair["first_in_turn"] += [order[0].name] * together
+
+    def _fewest_rounds(self, players: Sequence[Player]) -> int:
+        return math.ceil(self._fewest / min(player.batches for player in players))
+
+    def _first_tokens(self, heat: Heat) -> dict[str, list[list[float]]]:
+        """A whole call gives one first token for many others. Where they are cheap, more are taken by themselves."""
+        players = list(heat.players.values())
+        if not all(p.batches == 1 and p.token_times and p.token_times[0] < p.call_seconds / 3 for p in players):
+            return {}
+        seconds = fmean(player.token_times[0] for player in players)
+        burst, turns = schedule(seconds, self._start_seconds(players), 2 * MOST_TURNS)
+        bursts: dict[str, list[list[float]]] = {player.entrant.name: [] for player in players}
+        for order in heat.orders(turns):
+            heat.turn(order, lambda player: bursts[player.entrant.name].append(player.first_tokens(burst)))
+        return bursts
+
+    def _start_seconds(self, players: Sequence[Player]) -> float:
+        return sum(player.start_seconds for player in players) if self._played else 0
+
     def _schedule(self, players: Sequence[Player]) -> tuple[int, int]:
         calls = [player.call_seconds for player in players]
         if self._seconds is None:
-            return schedule(fmean(calls), sum(player.start_seconds for player in players) if self._played else 0)
+            return schedule(fmean(calls), self._start_seconds(players), MOST_TURNS, self._fewest_rounds(players))
         burst = burst_for(max(calls))
         return burst, min(MOST_TURNS, max(2, 2 * int(self._seconds / max(_SHORTEST_STINT, burst * max(calls)) / 2)))
 

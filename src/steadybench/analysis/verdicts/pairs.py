@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import fmean, median, stdev
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from steadybench.analysis.metrics import compute
 from steadybench.analysis.verdicts import rule
@@ -17,9 +17,11 @@ from steadybench.core.errors import StoreError
 from steadybench.core.files import write_atomically
 from steadybench.core.metrics import definition
 from steadybench.core.result import Rank
+from steadybench.core.samples import rounds
 
 SCHEMA_VERSION = 1
 FEWEST_CALLS = 10  # of each side in a pair. Its workers are fresh, so shorter pairs might all end before a stall
+_FIRST_TOKEN = "generate.ttft"
 _EXACT = "memory.weights"  # counted and not measured, so one pair settles it
 _PAIRS_AFTER_REGRESSION = 8  # the verdict is known by then, and the other metrics only add detail
 
@@ -29,6 +31,7 @@ class Side(TypedDict):
     start_method: str
     ranks: list[Rank]  # their `calls` are those of all the turns, in order
     output: NotRequired[dict[str, Any]]
+    first_tokens: NotRequired[list[list[float]]]  # by turn, the times of further calls that ended at their first token
 
 
 class Pair(TypedDict):
@@ -40,6 +43,16 @@ class Pair(TypedDict):
     started_first: str
     first_in_turn: list[str]
     sides: dict[str, Side]
+    # Where the sides took turns inside each round, `burst` is 1, and this is the tokens in a turn or 0.
+    tokens: NotRequired[int]
+
+
+class Needs(NamedTuple):
+    """What a pair has to measure."""
+
+    calls: bool = True
+    first_tokens: bool = False
+    memory: bool = True
 
 
 def save(folder: Path, number: int, pair: Pair) -> None:
@@ -56,12 +69,9 @@ def read(folder: Path) -> list[Pair]:
 
 
 def _turns(name: str, pair: Pair, side: str) -> list[list[list[float]]]:
-    """A metric of calls, by turn and by call: a call has one sample, or one for each token."""
+    """A metric of calls, by turn and by round: a round has one sample, or one for each token or batch."""
     ranks, burst = pair["sides"][side]["ranks"], pair["burst"]
-    calls = [
-        list(definition(name).samples([{**rank, "calls": rank["calls"][index : index + 1]} for rank in ranks]))
-        for index in range(len(ranks[0]["calls"]))
-    ]
+    calls = [list(definition(name).samples(each)) for each in rounds(ranks)]
     return [calls[start : start + burst] for start in range(0, len(calls), burst)]
 
 
@@ -70,6 +80,8 @@ def turn_values(name: str, pair: Pair, side: str) -> list[float]:
     metric = definition(name)
     if not metric.is_of_calls:
         return [median(metric.samples(pair["sides"][side]["ranks"]))]
+    if name == _FIRST_TOKEN and (bursts := pair["sides"][side].get("first_tokens")):
+        return list(map(min, bursts))
     best = max if metric.higher_is_better else min
     return [best(map(median, calls)) for calls in _turns(name, pair, side)]
 
@@ -93,7 +105,9 @@ class _Series:
         self.unmeasured: str | None = None
         self.values: dict[str, list[float]] = {side: [] for side in SIDES}
         self.harms: list[float] = []
-        self._totals: list[tuple[float, float, float]] = []  # the baseline's, the harm, and its standard error
+        self.settled = False  # it has its verdict, so later pairs are spent on the others
+        # Of each pair with whole calls: the baseline's total, the typical harm, the total's, and its standard error.
+        self._totals: list[tuple[float, float, float, float]] = []
 
     def add(self, pair: Pair) -> None:
         fastest = {side: turn_values(self.name, pair, side) for side in SIDES}
@@ -101,18 +115,18 @@ class _Series:
             self.values[side].append(median(fastest[side]))
         of = Scale(self.name, self.threshold, 0).of
         self.harms.append(median(of(new) - of(old) for old, new in zip(*fastest.values(), strict=True)))
-        if definition(self.name).is_of_calls:
+        if definition(self.name).is_of_calls and pair["sides"][BASELINE]["ranks"][0]["calls"]:
             (old, old_turns), (new, new_turns) = (totals(self.name, pair, side) for side in SIDES)
             gaps = [after / new - before / old for before, after in zip(old_turns, new_turns, strict=True)]
-            self._totals.append((old, of(new) - of(old), stdev(gaps) / math.sqrt(len(gaps))))
+            self._totals.append((old, self.harms[-1], of(new) - of(old), stdev(gaps) / math.sqrt(len(gaps))))
 
     def readings(self) -> list[tuple[rule.Test, Scale, list[float]]]:
         """Each way in which the metric is read, with each pair's harm."""
         scale = Scale(self.name, self.threshold, fmean(self.values[BASELINE]))
         if not self._totals:
             return [(rule.SOLE, scale, self.harms)]
-        baselines, harms, errors = zip(*self._totals, strict=True)
-        total = Scale(self.name, self.threshold, fmean(baselines)), rule.recurring(self.harms, harms, errors)
+        baselines, *harms = zip(*self._totals, strict=True)
+        total = Scale(self.name, self.threshold, fmean(baselines)), rule.recurring(*harms)
         return [(rule.TYPICAL, scale, self.harms), (rule.TOTAL, *total)]
 
 
@@ -132,12 +146,24 @@ class Evidence:
             self._series = [_Series(name, self._criteria.threshold_of(name)) for name in names]
         self.pairs += 1
         starts = [pair["sides"][side]["start_method"] for side in SIDES]
-        for series in self._series:
-            series.unmeasured = (
-                series.unmeasured or why_unmeasured(series.name, metrics) or why_unlike(series.name, starts)
-            )
+        for series in self._open():
+            if not (series.name == _FIRST_TOKEN and "first_tokens" in pair["sides"][BASELINE]):
+                series.unmeasured = why_unmeasured(series.name, metrics) or why_unlike(series.name, starts)
             if not series.unmeasured:
                 series.add(pair)
+                series.settled = self._judge(series).verdict != "inconclusive"
+
+    def _open(self) -> list[_Series]:
+        return [series for series in self._series if not (series.settled or series.unmeasured)]
+
+    def needs(self) -> Needs:
+        """Of the next pair, once there has been one."""
+        rows = {series.name: definition(series.name) for series in self._open()}
+        first = next((self._judge(series) for series in self._open() if series.name == _FIRST_TOKEN), None)
+        whole = {name for name, row in rows.items() if row.is_of_calls}
+        if first and first.total and first.total.verdict != "inconclusive":
+            whole.remove(_FIRST_TOKEN)
+        return Needs(bool(whole), bool(first), any(row.metered for row in rows.values()))
 
     @property
     def _shares(self) -> int:
@@ -155,7 +181,7 @@ class Evidence:
             if series.name == _EXACT:
                 estimate = rule.extremes(*series.values.values())
             readings.append(scale.read(estimate, test, fmean(series.values[CANDIDATE]) if scale.is_linear else None))
-            found.count, found.allowed = len(harms), scale.allowed
+            found.count, found.allowed = len(series.harms), scale.allowed
         found.conclude(*readings)
         return found
 
@@ -182,7 +208,7 @@ class Evidence:
                         "Raise the threshold, or use a quieter machine."
                     )
                 else:
-                    more = needed - self.pairs
+                    more = max(1, needed - self.pairs)
                     found.more_seconds = math.ceil(more * pair_seconds)
                     found.reason = (
                         f"It would need {'about' if self.pairs > 1 else 'at least'} {found.more_seconds:,} s more "

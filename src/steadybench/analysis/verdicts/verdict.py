@@ -71,7 +71,7 @@ class Scale:
         self.limit = max(threshold * baseline, noise) if self.is_linear else self.of(1 + self._sign * threshold)
 
     def of(self, value: float) -> float:
-        return value if self.is_linear else self._sign * math.log(value)
+        return value if self.is_linear else self._sign * math.log(max(value, 1e-12))  # a share may be 0
 
     def change(self, harm: float) -> float:
         if self.is_linear:
