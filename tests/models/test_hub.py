@@ -11,7 +11,6 @@ import transformers
 from huggingface_hub import constants, hf_hub_download
 from support import models, zoo
 from support.commands import QUICK
-from support.mock_hub import MockHub
 from support.started import effective, said
 
 from steadybench.compose.composer import Composer
@@ -31,26 +30,10 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(folders, tmp_path, monkeypatch):
-    with MockHub() as server:
-        server.repositories = {"acme/open": folders, "acme/gated": folders}
-        server.gates = {"acme/gated": TOKEN}
-        # The client reads its settings at import: a worker gets them from the environment, this process from here.
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        yield server
-        server.shutdown()
+def hub(folders, empty_hub):
+    empty_hub.repositories = {"acme/open": folders, "acme/gated": folders}
+    empty_hub.gates = {"acme/gated": TOKEN}
+    return empty_hub
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         headers = {"X-Repo-Commit": hub.commit(folder)}
         if path.startswith("/api/") and "/tree/" not in path:
-            return self._answer(200, {}, json.dumps({"id": name, "sha": hub.commit(folder)}).encode())
+            files = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*") if file.is_file()]
+            return self._answer(
+                200, {}, json.dumps({"id": name, "sha": hub.commit(folder), "siblings": files}).encode()
+            )
         if not (folder / filename).is_file():
             return self._answer(404, headers | {"X-Error-Code": "EntryNotFound"})
         content = (folder / filename).read_bytes()

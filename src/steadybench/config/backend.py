@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from steadybench.config.model import PretrainedConfig, checkpoint_of
 from steadybench.config.schema import Group, Notices, Role, count, option
 from steadybench.config.tasks import task_name
 from steadybench.config.values import between, index_list, one_of
@@ -80,6 +81,7 @@ class BackendConfig(Group):
     distribution: ClassVar[str | None] = None  # the package whose version `version` is
     quantizations: ClassVar[tuple[str, ...]] = ()  # the choices of that group which it can run
     reads_onnx: ClassVar[bool] = False
+    takes_adapters: ClassVar[bool] = False
     # No keys, but what follows from a backend's own.
     compiles = False  # whether its first calls may take minutes
     splits_model = False  # whether it spreads the model over the ranks of a trial
@@ -90,6 +92,13 @@ class BackendConfig(Group):
         "A hub name or a folder. The short way to set `model.name_or_path`, and it wins over that key.",
         role=Role.INCIDENTAL,
     )
+    adapter: str | None = option(
+        None,
+        "An adapter that peft saved: a folder, a hub name or `OWNER/REPOSITORY/SUBFOLDER`. With no `model`, it runs on "
+        "the one that it was trained on.",
+        lambda name: checkpoint_of(os.path.expanduser(name).rstrip("/") or name) or None,
+    )
+    merge_adapter: bool = option(False, "Fold a saved adapter into the model's weights, so that a call costs no more.")
     task: str | None = option(None, "The task, by its hub name. Inferred from the model's files.", task_name)
     processor: str | None = option(None, "Where the tokenizer or processor comes from. The model's own by default.")
     library: str | None = option(None, "The library of the model. Only `transformers`.", one_of("transformers"))
@@ -138,6 +147,8 @@ class BackendConfig(Group):
         for argument, key in _OWN_KEYS.items():
             if argument in self.model_kwargs:
                 raise Unsupported(f"backend.model_kwargs.{argument} is refused. Use {key} instead.")
+        for key in () if self.takes_adapters else self.changed("adapter", "merge_adapter"):
+            raise Unsupported(f"backend={self.name} cannot take backend.{key}. Remove it, or use backend=pytorch.")
         index = (self.device or "").partition(":")[2]
         if index and self.device_ids and int(index) >= len(self.device_ids):
             raise Unsupported(
@@ -145,3 +156,9 @@ class BackendConfig(Group):
                 f"so it must be from cuda:0 to cuda:{len(self.device_ids) - 1}."
             )
         yield from ()
+
+    def resolve_with(self, experiment: "Experiment") -> Notices:
+        if not isinstance(experiment.model, PretrainedConfig):
+            if self.adapter:
+                raise Unsupported(f"backend.adapter needs a checkpoint, not model={experiment.model.name}. Remove it.")
+            yield from self.unused("merge_adapter", because="the model has no saved adapter")

@@ -51,10 +51,12 @@ class OnnxRuntimeConfig(BackendConfig):
     implementation: ClassVar[str] = "steadybench.engines.onnxruntime.engine.OnnxRuntimeEngine"
     quantizations: ClassVar[tuple[str, ...]] = ("onnx_dynamic", "onnx_static")
     reads_onnx: ClassVar[bool] = True
+    takes_adapters: ClassVar[bool] = True
 
     _target_: str = "steadybench.config.onnx.OnnxRuntimeConfig"
     name: str = "onnxruntime"
 
+    no_weights: bool = option(False, "Export the model with random weights. No weights are downloaded or read.")
     opset: int = option(11, f"The operator set to export with, from {OLDEST_OPSET} to {NEWEST_OPSET}.", _opset)
     optimization_level: int = option(
         0, "Graph optimisations: 0 (none), 1 (folding), 2 (fusions too) or 99 (memory layout too).", _level
@@ -65,6 +67,10 @@ class OnnxRuntimeConfig(BackendConfig):
         "`backend.model` may also name the file itself.",
         os.path.expanduser,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.random_weights = self.no_weights
 
     @property
     def distribution(self) -> str:  # type: ignore[override]
@@ -82,6 +88,7 @@ class OnnxRuntimeConfig(BackendConfig):
         yield from super().resolve()
 
     def resolve_with(self, experiment: "Experiment") -> Notices:
+        yield from super().resolve_with(experiment)
         calls = experiment.scenario if isinstance(experiment.scenario, InferenceConfig) else InferenceConfig()
         self._adopt_file(experiment, reads_data=calls.drift or experiment.scenario.name == "evaluation")
         if calls.method == "generate":
@@ -117,6 +124,8 @@ class OnnxRuntimeConfig(BackendConfig):
         if not isinstance(model, PretrainedConfig) or model.overrides:
             key = "model.overrides" if isinstance(model, PretrainedConfig) else f"model={model.name}"
             raise Unsupported(f"{key} cannot change the ready file {self.onnx_file}. Remove one of them.")
+        for key in self.changed("adapter", "merge_adapter", "no_weights"):
+            raise Unsupported(f"backend.{key} cannot change the ready file {self.onnx_file}. Remove it.")
         alone = self.model == self.onnx_file  # with no config near it, the file alone says what its inputs are
         if alone and (reads_data or isinstance(experiment.quantization, OnnxStatic)):
             raise Unsupported(

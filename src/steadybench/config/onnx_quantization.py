@@ -43,6 +43,9 @@ class Calibration(Section):
 
     method: str = option("minmax", "`minmax`, `percentile` or `entropy`.", one_of("minmax", "percentile", "entropy"))
     num_calibration_samples: int = count(100, "Examples from `dataset.calibration_split`.")
+    random_inputs: bool = option(
+        False, "Calibrate on random inputs and not on a data set. The timings hold, and the outputs may not."
+    )
     calibration_histogram_percentile: float | None = option(
         None, "`percentile` only: the percentage of values that stay inside the range.", _percentile, implied=PERCENTILE
     )
@@ -131,12 +134,16 @@ class OnnxStatic(OnnxQuantization):
 
     def examples(self, experiment: "Experiment") -> DatasetConfig:
         """The data set to calibrate on."""
+        if self.calibration.random_inputs:
+            return DatasetConfig()
         shared = experiment.scenario.dataset if isinstance(experiment.scenario, EvaluationConfig) else None
         if self.dataset.path or not (shared and shared.path):
             return self.dataset
         return replace(shared, **{key: getattr(self.dataset, key) for key in self.dataset.changed()})
 
     def remedy(self) -> str | None:
+        if self.calibration.random_inputs:
+            return "quantization=onnx_dynamic"
         if self.calibration.method != "minmax":  # the others clip the few large activations that matter most
             return "quantization.calibration.method=minmax"
         return super().remedy() or "quantization=onnx_dynamic"
@@ -146,6 +153,9 @@ class OnnxStatic(OnnxQuantization):
 
     def resolve_with(self, experiment: "Experiment") -> Notices:
         yield from super().resolve_with(experiment)
+        if self.calibration.random_inputs:
+            yield from self.unused("dataset", because="quantization.calibration.random_inputs is set")
+            return
         dataset = self.examples(experiment)
         if not dataset.path:
             raise Unsupported(

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from steadybench.config import optimum_onnx
+from steadybench.config.optimum_onnx import translated
 from steadybench.config.schema import Group, Notices, not_applicable
 from steadybench.config.values import coerce, map_at
 from steadybench.core.errors import ConfigError
-from steadybench.core.result import Notice
 
 SCHEMA = "benchmark"  # what its files list under `defaults`
 # A root key that says that a config is in its style. Values that are refused here have a meaning only there.
@@ -34,6 +35,23 @@ _CHOICES = {
 _LACKING = {
     "backend": ("ipex", "llama_cpp", "openvino", "py-txi", "tensorrt-llm", "vllm"),
     "scenario": ("energy_star", "training"),
+}
+# Its other backends' own keys, which stay in a file when `backend=pytorch` on the command line replaces the backend.
+# Left out are those under which people mean a key of ours, such as `dtype`: they stay errors, with a hint.
+_KEYS_OF = {
+    "onnxruntime": optimum_onnx.KEYS,
+    "openvino": ("export", "ov_config", "reshape", "reshape_kwargs"),
+    "llama_cpp": ("filename",),
+    "vllm": ("serving_mode", "engine_args"),
+    "py-txi": (
+        *("image", "shm_size", "ports", "environment", "volumes", "connection_timeout"),
+        *("first_request_timeout", "max_concurrent_requests", "pooling", "sharded", "num_shard"),
+        *("speculate", "cuda_graphs", "disable_custom_kernels"),
+    ),
+    "tensorrt-llm": (
+        *("tp", "pp", "use_fp8", "world_size", "gpus_per_node", "max_input_len", "max_output_len"),
+        *("max_batch_size", "max_new_tokens", "max_prompt_length", "use_cuda_graph"),
+    ),
 }
 _OLDER = {"experiment_name": "name", "backend.hub_kwargs": "backend.model_kwargs", "benchmark": "scenario"}
 _MODEL_SHAPES = (
@@ -93,10 +111,6 @@ def _is(value: Any, expected: bool | int) -> bool:
     return False
 
 
-def _translated(message: str) -> Notice:
-    return {"code": "translated", "message": message}
-
-
 def _targets(data: dict[str, Any], groups: dict[str, type[Group]]) -> Iterator[str]:
     """Replaces each `_target_` of that tool, and yields its group."""
     for group, names in _CHOICES.items():
@@ -130,11 +144,24 @@ def _keys(data: dict[str, Any]) -> Notices:
         yield not_applicable("launcher.device_isolation_action=kill", "it acts as error, which also ends the worker")
 
 
+def _other_backends(backend: dict[str, Any], ours: type[Group], in_its_style: bool) -> Notices:
+    for key in [key for key in backend if ours.role(str(key)) is None]:
+        if owners := [name for name, keys in _KEYS_OF.items() if key in keys]:
+            whose = f"it is for optimum-benchmark's {' and '.join(owners)} backend{'s' * (len(owners) > 1)}"
+            if not in_its_style:
+                step = "Remove it, or use backend=onnxruntime" if "onnxruntime" in owners else "Remove it"
+                raise ConfigError(f"Unknown key backend.{key}: {whose}. {step}.", f"backend.{key}")
+            if backend.pop(key) not in (None, False, {}):
+                yield not_applicable(f"backend.{key}", whose)
+
+
 def _backend_values(backend: dict[str, Any]) -> Notices:
     if backend.get("version") is not None:
         backend["version"] = None
         yield not_applicable("backend.version", "it is a label in optimum-benchmark, and the installed version runs")
     if backend.get("name") != "pytorch":
+        if backend.get("torch_dtype") in (None, "float32"):  # as every export is
+            backend.pop("torch_dtype", None)
         return
     arguments = map_at(backend, "model_kwargs")
     for key in ("device_map", "tp_plan", "quantization_config"):
@@ -144,7 +171,7 @@ def _backend_values(backend: dict[str, Any]) -> Notices:
         if key in arguments and arguments.pop(key):
             backend["quantization_config"] = {key: True, **map_at(backend, "quantization_config")}
     if backend.get("inter_op_num_threads") != backend.get("intra_op_num_threads"):
-        yield _translated(
+        yield translated(
             "backend.intra_op_num_threads sets the threads inside an operator, as its name says. optimum-benchmark "
             "swaps it with backend.inter_op_num_threads: swap the two values to get its setting."
         )
@@ -163,7 +190,7 @@ def _scenario_values(scenario: dict[str, Any]) -> Notices:
             yield not_applicable(f"scenario.generate_kwargs.{key}", "scenario.new_tokens wins, as in optimum-benchmark")
     if _is(scenario.get("energy"), True) and all(_is(scenario.get(key), False) for key in ("latency", "memory")):
         scenario["memory"] = True
-        yield _translated("Memory is measured, since energy is all that this config asks for and it is unavailable.")
+        yield translated("Memory is measured, since energy is all that this config asks for and it is unavailable.")
 
 
 def _launcher_values(launcher: dict[str, Any]) -> Notices:
@@ -184,6 +211,10 @@ def translate(data: dict[str, Any], groups: dict[str, type[Group]]) -> Notices:
     """Changes a point's plain config in place."""
     in_its_style = [data.pop(MARK, False), *_targets(data, groups)]
     yield from _keys(data)
+    if map_at(data, "backend").get("name") == "onnxruntime":
+        yield from optimum_onnx.translate(data)
+    if map_at(data, "backend").get("name", "pytorch") in _CHOICES["backend"]:
+        yield from _other_backends(map_at(data, "backend"), groups["backend"], any(in_its_style))
     if any(in_its_style):
         yield from _backend_values(map_at(data, "backend"))
         yield from _scenario_values(map_at(data, "scenario"))

@@ -58,6 +58,7 @@ class PyTorchConfig(BackendConfig):
     implementation: ClassVar[str] = "steadybench.engines.pytorch.engine.PyTorchEngine"
     distribution: ClassVar[str | None] = "torch"
     quantizations: ClassVar[tuple[str, ...]] = ("bnb_8bit", "bnb_4bit", "bnb_nf4")
+    takes_adapters: ClassVar[bool] = True
 
     _target_: str = "steadybench.config.pytorch.PyTorchConfig"
     name: str = "pytorch"
@@ -154,9 +155,18 @@ class PyTorchConfig(BackendConfig):
     def wants_kernels(self) -> bool:
         return bool(self.model_kwargs.get("use_kernels", self.use_kernels))
 
+    def quantized_by(self, experiment: "Experiment") -> str:
+        """The settings that ask for a quantization, as the user wrote them."""
+        asked = experiment.asked.get("backend", {})
+        keys = [f"backend.{key}" for key in ("quantization_scheme", "quantization_config") if asked.get(key)]
+        if self.quantization_config:
+            return " and ".join(keys) or "backend.model_kwargs"
+        return f"quantization={experiment.quantization.name}"
+
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
         quantizes = isinstance(experiment.quantization, BnbConfig)
-        needs = {BNB_INTERNALS: quantizes or self.peft_type, "peft": self.peft_type}
+        adapts = self.peft_type or self.adapter
+        needs = {BNB_INTERNALS: quantizes or adapts, "peft": adapts}
         return self.engine_for(experiment).rpartition(".")[0], *(name for name, needed in needs.items() if needed)
 
     def engine_for(self, experiment: "Experiment") -> str:
@@ -200,6 +210,7 @@ class PyTorchConfig(BackendConfig):
         setattr(self, key, agreed(f"backend.{key}", getattr(self, key), f"backend.{source}", self.read(key, value)))
 
     def resolve_with(self, experiment: "Experiment") -> Notices:
+        yield from super().resolve_with(experiment)
         yield from resolve_map(experiment, self.quantization_config, self.quantization_scheme)
         if isinstance(experiment.quantization, BnbConfig):
             experiment.quantization.adopt_dtype(self.torch_dtype)

@@ -76,6 +76,8 @@ class BnbConfig(QuantizationConfig):
     keep_in_fp32_modules: list[str] | None = option(None, "Like `skip_modules`, and they run in float32.")
     target_dtype: str | None = option(None, "Derived: `int8` or `int4`.", one_of("int8", "int4"), role=Role.INCIDENTAL)
 
+    dtype_is_chosen = False  # by the user, and not by the default
+
     def resolve(self) -> Notices:
         if self.load_in_8bit == self.load_in_4bit:
             raise Unsupported(
@@ -100,6 +102,7 @@ class BnbConfig(QuantizationConfig):
                 "the dtype of the unquantized weights. Keep one, or make them equal."
             )
         default = "float16" if self.load_in_8bit else self.bnb_4bit_compute_dtype
+        self.dtype_is_chosen = bool(self.torch_dtype or backend_dtype)
         self.torch_dtype = self.torch_dtype or backend_dtype or default
 
 

@@ -17,7 +17,7 @@ from steadybench.core import swap
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.engines.onnxruntime import graph, sessions
 from steadybench.engines.pytorch.base import cause
-from steadybench.hf.models import census
+from steadybench.hf.models import census, internals
 from steadybench.hf.models.source import Source
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
 from steadybench.hf.tasks.text import context
@@ -138,12 +138,17 @@ def export(session: Session, target: str, sizes: dict[str, Any], segments: bool,
     assert isinstance(config, OnnxRuntimeConfig)
     own = replace(session, warnings=[])  # kept with the entry, and given again whenever it is used
     source = locate(session.experiment.model.implementation)(own)
+    if stored := internals.stored_format(source.config):
+        raise Unsupported(
+            f"{source.name} is quantized already, with {stored}, and only float weights can be exported to ONNX. "
+            "Use backend=pytorch, or name the unquantized model."
+        )
     samples = _samples(session, source, sizes, segments)
     source.fetch()
     session.report(Progress("exporting to ONNX"))
     own.warnings.clear()
     torch.manual_seed(config.seed)
-    model = source.instantiate(source.task_class, dtype=torch.float32, attn_implementation="eager")
+    model = source.as_shipped(config.merge_adapter, dtype=torch.float32, attn_implementation="eager")
     no_cache = {"use_cache": False} if getattr(model.config.get_text_config(), "use_cache", False) else {}
     module = _Positional(model, list(samples[0]), no_cache | kwargs).eval()
     with torch.no_grad():
@@ -156,7 +161,8 @@ def export(session: Session, target: str, sizes: dict[str, Any], segments: bool,
         }
         _write(module, samples[0], axes, path, config.opset)
     # The graph holds a tied weight twice and equal weights once, so it cannot tell how many the model has.
-    counted = {"parameters": census.parameter_count(model), "model_class": type(model).__name__}
+    counted = {"parameters": census.parameter_count(model), "model_class": source.task_class.__name__}
+    counted["adapter"] = source.adapter.effective(model) if source.adapter else {}
     del model, module
     facts = graph.describe(path)
     if facts["opset"] != config.opset:

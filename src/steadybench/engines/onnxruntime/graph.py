@@ -1,6 +1,7 @@
 """Reading what an ONNX file holds. Only side jobs do it, since parsing a file takes as much memory as its weights."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,14 +30,29 @@ _WITH_WEIGHTS = ("MatMul", "Gemm", "Conv", "Gather", "Attention")
 def read(path: Path | str, weights: bool = False) -> Any:
     """Without `weights`, those that lie in other files stay there."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=weights)
+        model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         model = None
     if model is None or not model.graph.node:
         raise PointFailure(
             f"{path} is not an ONNX model. It may be cut short, or a Git LFS pointer. Fetch or export it again."
         )
+    for tensor in _external(model) if weights else ():
+        # onnx refuses a link, and every file in the hub's cache is one.
+        location = next(entry for entry in tensor.external_data if entry.key == "location")
+        if os.path.isabs(location.value) or ".." in Path(location.value).parts:
+            raise PointFailure(f"{path} keeps weights in {location.value}, outside its folder. Export it again.")
+        file = (Path(path).parent / location.value).resolve()
+        location.value = file.name
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
     return model
+
+
+def _external(model: Any) -> list[Any]:
+    graphs = list(_graphs(model.graph))
+    constants = [attribute.t for graph in graphs for node in graph.node for attribute in node.attribute]
+    tensors = [*constants, *(tensor for graph in graphs for tensor in graph.initializer)]
+    return [tensor for tensor in tensors if tensor.data_location == _TYPES.EXTERNAL]
 
 
 def _graphs(graph: Any) -> Iterator[Any]:

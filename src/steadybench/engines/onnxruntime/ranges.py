@@ -4,6 +4,8 @@ ONNX Runtime's own calibrators hold every activation of every example, and need 
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,12 @@ import numpy as np
 import onnx
 
 from steadybench.config.onnx_quantization import MOVING_AVERAGE_CONSTANT, PERCENTILE, Calibration, OnnxStatic
+from steadybench.config.scenario import InferenceConfig, InputShapes
 from steadybench.config.schema import locate
 from steadybench.engines.onnxruntime import graph, sessions
 from steadybench.hf.data.examples import calibration_batches
+from steadybench.hf.models.source import Source
+from steadybench.hf.tasks.inputs import InputMaker, Inputs
 from steadybench.measure.session import Progress, Session
 
 _BINS = 4096
@@ -120,11 +125,24 @@ def _exposing(path: Path, names: list[str]) -> Any:
     return sessions.start(exposed, sessions.options(arena=False))  # it would keep a block for each length of example
 
 
+def _random_batches(source: Source, count: int) -> Iterator[Inputs]:
+    session, scenario = source.session, source.session.experiment.scenario
+    session.warn(
+        "calibrated_on_noise",
+        "The ranges are calibrated on random inputs, so the timings hold and the outputs may be far off. For real "
+        "ones, set quantization.dataset.path and quantization.dataset.calibration_split.",
+    )
+    shapes = scenario.input_shapes if isinstance(scenario, InferenceConfig) else InputShapes()
+    maker = InputMaker(replace(session, warnings=[]), source, replace(shapes, batch_size=1, padding=0.0), 0)
+    return (maker.make() for _ in range(count))
+
+
 def calibrate(session: Session, config: OnnxStatic, path: Path, names: list[str]) -> tuple[dict[str, MinMax], int]:
     """What was seen of each of the named tensors that holds floats, and the number of examples."""
     source = locate(session.experiment.model.implementation)(session)
     count, done = config.calibration.num_calibration_samples, 0
-    examples = calibration_batches(source, config.examples(session.experiment), count)
+    dataset = config.examples(session.experiment)
+    examples = calibration_batches(source, dataset, count) if dataset.path else _random_batches(source, count)
     declared, runtime = graph.describe(path)["inputs"], _exposing(path, names)
     floats = {output.name for output in runtime.get_outputs() if output.type == "tensor(float)"}
     seen = {name: _observer(config.calibration) for name in names if name in floats}

@@ -34,6 +34,8 @@ class ReadyFile:
         if not self._files:
             return Path(self._file_name).absolute()
         found = None if self._file_name.startswith(("/", "../")) else self._files.file(self._file_name)
+        if found is None and "/" not in self._file_name and (found := self._files.file(f"onnx/{self._file_name}")):
+            self._file_name = f"onnx/{self._file_name}"
         if found is None:
             raise Unsupported(
                 f"The ONNX file {self._file_name} was not found, neither from the current folder nor in "
@@ -64,7 +66,13 @@ class WithGraph(ReadyFile, Pretrained):
 
     def __init__(self, session: Session) -> None:
         Pretrained.__init__(self, session)
-        ReadyFile.__init__(self, session, self.checkpoint)
+        ReadyFile.__init__(self, session, self.adapter.files if self.adapter else self.checkpoint)
+        if self.adapter:
+            session.warn(
+                "adapter_skipped",
+                f"{self._file_name} runs as it is, so the adapter {self.adapter.name} counts only if the file was "
+                "exported with it. To export it now, name the model and not the file.",
+            )
 
     def fingerprint(self) -> str:
         return f"{Pretrained.fingerprint(self)} {ReadyFile.fingerprint(self)}"

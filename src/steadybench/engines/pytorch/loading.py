@@ -174,7 +174,7 @@ class HubKernels(Step):
 
     @property
     def _in_4_bits_on_cpu(self) -> bool:
-        stored = vars(self.engine.source.config).get("quantization_config") or {}
+        stored = internals.stored_quantization(self.engine.source.config)
         four_bits = (vars(self.session.experiment.quantization) | stored).get("load_in_4bit")
         return bool(four_bits) and self.engine.device.type == "cpu"
 

@@ -6,6 +6,7 @@ import torch
 
 from steadybench.config.quantization import BITSANDBYTES
 from steadybench.core.errors import Unsupported, suggest
+from steadybench.engines.pytorch.base import cause
 from steadybench.engines.pytorch.module import Step, arguments_of, refuse_unknown, require
 from steadybench.hf.models import census
 from steadybench.measure.session import Session
@@ -73,7 +74,10 @@ class TorchAo(Step):
 
     def apply(self, model: Any) -> Any:
         if self._recipe:
-            _import("quantization").quantize_(model, self._recipe)
+            try:
+                _import("quantization").quantize_(model, self._recipe)
+            except (AssertionError, ValueError, ImportError, NotImplementedError) as error:
+                raise Unsupported(f"torchao cannot quantize this module: {cause(error)}. Change {KEY}.") from error
         return model
 
     def effective(self, model: Any) -> dict[str, Any]:

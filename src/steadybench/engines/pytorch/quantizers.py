@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from steadybench.config.pytorch import BNB_INTERNALS
 from steadybench.config.quantization import BITSANDBYTES, BnbConfig
 from steadybench.core.errors import Unsupported, suggest
-from steadybench.engines.pytorch.base import placed
+from steadybench.engines.pytorch.base import cause, placed
 from steadybench.engines.pytorch.module import Step, arguments_of, matching, refuse_unknown, require
 from steadybench.engines.pytorch.quantized import KEY, reach, torchao_recipe
 from steadybench.hf.models import census, internals
@@ -37,6 +37,22 @@ def _run_in_float32(module: nn.Module, outside: torch.dtype) -> None:
     module.register_forward_hook(lambda _, args, out: placed(out, None, outside) if tree_leaves(out) else out)
 
 
+def _take_as_stored(step: Step, *formats: str) -> None:
+    """For a quantization that is asked of a quantized checkpoint. It runs if it has one of these formats."""
+    stored, keys = internals.stored_format(step.engine.source.config), step.config.quantized_by(step.session.experiment)
+    if stored not in formats:
+        way = "Use quantization=none" if keys.startswith("quantization=") else f"Remove {keys}"
+        raise Unsupported(
+            f"The checkpoint is quantized already, with {stored}, so {formats[0]} cannot be applied. "
+            f"{way} to measure it as it is, or name the unquantized model."
+        )
+    step.session.warn(
+        "quantized_already",
+        f"The checkpoint is quantized already, with {stored}, so its own settings hold and not those of {keys}. "
+        "To quantize it otherwise, name the unquantized model.",
+    )
+
+
 class Bnb(Step):
     key = "quantization"
     _library: Any = None  # bnb_internals, if this model is quantized with it
@@ -52,10 +68,12 @@ class Bnb(Step):
         if not isinstance(spec, BnbConfig):
             return
         if stored:
-            raise Unsupported(
-                f"The checkpoint is quantized already, so quantization={spec.name} would be ignored. "
-                "Use quantization=none to measure it as it is, or an unquantized checkpoint."
-            )
+            asked = "int8" if spec.load_in_8bit else spec.bnb_4bit_quant_type
+            # fp4 is also what a request for 4 bits of no special kind comes to.
+            _take_as_stored(self, asked, *["nf4"] * (asked == "fp4"))
+            if not spec.dtype_is_chosen:
+                loader["dtype"] = "auto"
+            return
         loader["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_8bit=spec.load_in_8bit,
             load_in_4bit=spec.load_in_4bit,
@@ -102,7 +120,7 @@ class Bnb(Step):
             sizes[tuple(self._library.account(layer).items())] += layer.in_features * layer.out_features
         found = dict(sizes.most_common(1)[0][0])
         spec = self.session.experiment.quantization
-        if isinstance(spec, BnbConfig) and spec.load_in_4bit:
+        if isinstance(spec, BnbConfig) and spec.load_in_4bit and not internals.stored_method(self.engine.source.config):
             self._compare(spec, found)
         return found
 
@@ -143,7 +161,7 @@ class QuantMethod(Step):
     def prepare(self, loader: dict[str, Any]) -> None:
         method, stored = self._method, internals.stored_method(self.engine.source.config)
         if stored not in (None, BITSANDBYTES):
-            internals.rehearse_quantizer(self.engine.outline(), loader.get("device_map"))
+            self._prepare_stored(str(stored), loader)
         if method is None:
             return
         classes = {name: cls for name, cls in internals.quantization_configs().items() if BITSANDBYTES not in name}
@@ -160,21 +178,26 @@ class QuantMethod(Step):
             refuse_unknown(KEY, settings, arguments_of(classes[method]))  # the class would drop them
             config = classes[method](**settings)
         if stored:
-            self._check_stored(method, stored)
+            _take_as_stored(self, method)  # transformers takes only how to load it, such as the kernel
         internals.check_quantizer(config, bool(stored), loader.get("device_map"))
         loader["quantization_config"] = config
 
-    def _check_stored(self, method: str, stored: str) -> None:
-        if stored != method:
-            raise Unsupported(
-                f"The checkpoint is quantized already, with {stored}, so {method} cannot be "
-                f"applied. Remove {KEY}, or use an unquantized checkpoint."
-            )
-        self.session.warn(
-            "quantized_already",
-            f"The checkpoint is quantized already, so its own settings hold, and {KEY} can choose only how it is "
-            "loaded, such as its kernel. To quantize it otherwise, use an unquantized checkpoint.",
-        )
+    def _prepare_stored(self, method: str, loader: dict[str, Any]) -> None:
+        """Before its weights are fetched. transformers would take the numbers of an unknown method for plain ones."""
+        source = self.engine.source
+        start, step = f"{source.name} is quantized with {method}", "Name the unquantized model"
+        if method not in internals.quantization_configs():
+            raise Unsupported(f"{start}, which transformers {transformers.__version__} cannot load. {step}.")
+        if source.random_weights:
+            return
+        if method in _PACKAGES:
+            require(_PACKAGES[method][0], f"A checkpoint that is quantized with {method}", _PACKAGES[method][1])
+        if not self._method:  # the user's own settings may choose a kernel that does run here
+            try:
+                internals.check_quantizer(internals.stored_quantization(source.config), True, loader.get("device_map"))
+            except (ImportError, RuntimeError, ValueError) as error:
+                raise Unsupported(f"{start}, which cannot run here: {cause(error)}. {step}.") from error
+        internals.rehearse_quantizer(self.engine.outline(), loader.get("device_map"))
 
     def effective(self, model: Any) -> dict[str, Any]:
         """For every method, bitsandbytes too."""

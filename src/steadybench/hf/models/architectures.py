@@ -14,6 +14,7 @@ from transformers.activations import ACT2FN
 
 from steadybench.config.architecture import OWN_ATTENTION, ArchitectureConfig
 from steadybench.config.llama import LlamaConfig
+from steadybench.config.model import ADAPTER_CONFIG
 from steadybench.config.starcoder2 import Starcoder2Config
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.models.hub import HUB_KEYS, folder_digest, read_json
@@ -44,6 +45,12 @@ class Architecture(Source):
         self._spec = spec
         self.name = spec.name
         self._saved = None if self.random_weights else SavedTensors(Path(spec.init_method.path or ""))
+        if self._saved and (self._saved.folder / ADAPTER_CONFIG).is_file():
+            session.warn(
+                "adapter_skipped",
+                f"model.init_method.path reads no adapter, and {self._saved.folder} holds one. To run it, give "
+                f"backend.model={self._saved.folder} in place of model={self.name}.",
+            )
         if self._saved and not self._saved.files:
             raise Unsupported(
                 f"model.init_method.path={spec.init_method.path} is not a folder with safetensors files. Check the "

@@ -14,14 +14,15 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from steadybench.core import swap
+from steadybench.core import cache, swap
 from steadybench.core.errors import PointFailure
 from steadybench.measure.session import Progress, Session, Stage
 
@@ -90,7 +91,7 @@ class Repository:
     def __init__(
         self, session: Session, name: str, revision: str | None, kwargs: dict[str, Any], noun: str = "model"
     ) -> None:
-        self._session = session
+        self.session = session
         self._noun = noun
         self._files: dict[str, Path | None] = {}
         self.name = name
@@ -98,7 +99,8 @@ class Repository:
         self.is_local = os.path.isdir(name)
         self.revision = revision  # a commit, once that is known: all files come from one, whatever is pushed meanwhile
         self.trouble: str | None = None  # why the hub cannot be asked
-        self._subfolder = str(kwargs.get("subfolder") or "")
+        self.subfolder = str(kwargs.get("subfolder") or "")
+        self.label = posixpath.join(name, self.subfolder) if self.subfolder else name
         self._cache = Path(kwargs.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
         self._store = self._cache / f"models--{name.replace('/', '--')}"
         self._root = Path(name) if self.is_local else None  # the folder, or the commit's snapshot in the cache
@@ -116,7 +118,7 @@ class Repository:
             newest, self.trouble = ask(self.name, self.revision, self.hub_kwargs.get("token"))
             if self.trouble:
                 message = f"The cached copy of {self.name} (commit {commit[:7]}) was used, because {self.trouble}."
-                self._session.warn("hub_unreachable", message)
+                self.session.warn("hub_unreachable", message)
             elif newest != commit:
                 return
         self._pin(commit)
@@ -126,12 +128,12 @@ class Repository:
 
     def at_hand(self, filename: str) -> Path | None:
         """The file, if it needs no download."""
-        path = self._root and self._root / self._subfolder / filename
+        path = self._root and self._root / self.subfolder / filename
         return path if path and path.is_file() else None
 
     def _absence(self, filename: str) -> Path:
         """Where the hub's cache notes that a commit has no such file."""
-        return self._store / ".no_exist" / str(self.revision) / self._subfolder / filename
+        return self._store / ".no_exist" / str(self.revision) / self.subfolder / filename
 
     def _is_absent(self, filename: str) -> bool:
         """Whether a file that is not at hand is known not to exist."""
@@ -139,7 +141,7 @@ class Repository:
             return True
         with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError):  # `hf download` keeps a listing
             listed = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision, cache_dir=self._cache)
-            return bool(self._root) and posixpath.join(self._subfolder, filename) not in {item.path for item in listed}
+            return bool(self._root) and posixpath.join(self.subfolder, filename) not in {item.path for item in listed}
         return False
 
     def file(self, filename: str) -> Path | None:
@@ -159,7 +161,7 @@ class Repository:
             if path := next(filter(None, map(self.at_hand, filenames)), None):
                 return path
             if (self.trouble == _OFFLINE or not essential) and not all(map(self._is_absent, filenames)):
-                self._session.warn(
+                self.session.warn(
                     "not_cached",
                     f"{filenames[0]} of {self.name} is not in the cache and {self.trouble}, so the point ran without "
                     "it. If there is such a file, the work may differ: run it again with the hub in reach.",
@@ -167,8 +169,54 @@ class Repository:
                 return None
         return next(filter(None, map(self.file, filenames)), None)
 
+    def matching(self, pattern: str) -> list[str]:
+        """The names of its files that match a glob. While the hub does not list them, those in the cache."""
+        if self.is_local or self._listing is None:
+            folder = self._root and self._root / self.subfolder
+            return sorted(str(path.relative_to(folder)) for path in folder.glob(pattern)) if folder else []
+        inside = [path for path in map(PurePosixPath, self._listing) if path.is_relative_to(self.subfolder)]
+        names = [path.relative_to(self.subfolder) for path in inside]
+        return sorted(str(name) for name in names if ("/" / name).match(f"/{pattern}"))
+
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        """The hub is asked once for each commit."""
+
+        def build(folder: Path) -> None:
+            if self.trouble:
+                raise PointFailure(self.trouble)
+            token, names = self.hub_kwargs.get("token"), None
+            try:
+                info = huggingface_hub.model_info(self.name, revision=self.revision, token=token, timeout=_PATIENCE)
+                names = info.siblings and [file.rfilename for file in info.siblings]
+            except errors.HfHubHTTPError as error:
+                if _status(error) not in (403, 404):  # a mirror may serve files alone
+                    raise
+            (folder / "files.json").write_text(json.dumps({"names": names}))
+
+        try:
+            folder = cache.entry("listings", [constants.ENDPOINT, self.name, self.revision], build)
+        except Exception:
+            return None
+        return read_json(folder / "files.json")["names"]  # type: ignore[no-any-return]
+
+    def fingerprint(self) -> str:
+        return folder_digest(Path(self.label)) if self.is_local else str(self.revision)
+
+    def size(self, filename: str) -> int:
+        """In bytes, with no download."""
+        if path := self.at_hand(filename):
+            return path.stat().st_size
+        if self.is_local or self.trouble:
+            raise PointFailure(f"{filename} of {self.name} is not there.")
+        url = huggingface_hub.hf_hub_url(self.name, filename, subfolder=self.subfolder, revision=self.revision)
+        try:
+            return huggingface_hub.get_hf_file_metadata(url, self.hub_kwargs.get("token")).size or 0
+        except errors.HfHubHTTPError as error:
+            raise PointFailure(self._explain(error, filename)) from error
+
     def _download(self, filename: str) -> Path | None:
-        bar = _progress_bar(self._session, filename)
+        bar = _progress_bar(self.session, filename)
         try:
             found = huggingface_hub.hf_hub_download(
                 self.name, filename, revision=self.revision, tqdm_class=bar, **self.hub_kwargs
@@ -194,8 +242,8 @@ class Repository:
         if isinstance(error, errors.GatedRepoError):
             return f"{subject} is gated. Ask for access at https://huggingface.co/{name}, then {login}."
         if isinstance(error, errors.RevisionNotFoundError):
-            key = "model.revision" if self._noun == "model" else "backend.processor_kwargs.revision"
-            return f"{subject} has no revision {self.revision}. Check {key}."
+            key = {"model": "model.revision", "processor": "backend.processor_kwargs.revision"}.get(self._noun)
+            return f"{subject} has no revision {self.revision}.{f' Check {key}.' if key else ''}"
         status = _status(error)
         if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
             return (

@@ -1,5 +1,7 @@
 """The private parts of transformers that we touch. `tests/models/test_internals.py` fails when one moves."""
 
+import re
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,6 +53,21 @@ def attention(config: Any) -> str | None:
 
 def choose_attention(config: Any, name: str) -> None:
     config._attn_implementation = name
+
+
+def without_adapter() -> dict[str, Any]:
+    """Arguments with which from_pretrained does not find an adapter beside the weights, which it would load."""
+    return {"adapter_kwargs": {"subfolder": "no adapter"}}
+
+
+def conversion_failure(error: BaseException) -> tuple[str, str] | None:
+    """The first tensor that the loader could not convert, and why. It logs that, and raises an error without it."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "log_state_dict_report":
+            for name, account in frame.f_locals["loading_info"].conversion_errors.items():
+                raised = re.findall(r"^([A-Za-z_][\w.]*(?:Error|Exception)\b.*)", account, re.MULTILINE)
+                return name, raised[-1] if raised else account
+    return None
 
 
 def extra_files(config: Any) -> tuple[str, ...]:
@@ -107,12 +124,25 @@ def quantization_configs() -> dict[str, Any]:
     return dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING)
 
 
+def stored_quantization(config: Any) -> dict[str, Any]:
+    """The settings that a checkpoint was saved with; empty if it is not quantized."""
+    parts = (vars(part).get("quantization_config") for part in (config, config.get_text_config(decoder=True)))
+    return next(filter(None, parts), {})
+
+
 def stored_method(config: Any) -> str | None:
-    """The quantization that a checkpoint was saved in."""
-    for part in (config, config.get_text_config(decoder=True)):
-        if stored := vars(part).get("quantization_config"):
-            return cast(str, stored.get("quant_method", "bitsandbytes"))
-    return None
+    stored = stored_quantization(config)
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):  # older checkpoints name no method
+        return "bitsandbytes"
+    return cast(str, stored.get("quant_method", "an unnamed method")) if stored else None
+
+
+def stored_format(config: Any) -> str | None:
+    """As `effective.quantization` will name it."""
+    stored = stored_quantization(config)
+    if stored.get("load_in_4bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4"))
+    return "int8" if stored.get("load_in_8bit") else stored_method(config)
 
 
 def loaded_method(model: Any) -> str | None:

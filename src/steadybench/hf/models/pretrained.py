@@ -1,19 +1,23 @@
 """A model from a checkpoint."""
 
 import copy
+import os
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import transformers
 from safetensors import SafetensorError
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from steadybench.config.model import PretrainedConfig
+from steadybench.config.model import ADAPTER_CONFIG, WEIGHTS_KEY, PretrainedConfig, about_file
 from steadybench.core.errors import PointFailure, Unsupported, missing_package
 from steadybench.hf.models import internals
+from steadybench.hf.models.adapter import SavedAdapter, adapters_in, split_name
 from steadybench.hf.models.hub import HUB_KEYS, Repository, folder_digest, offline_if, read_json
 from steadybench.hf.models.source import CODE_KEYS, Source, override
 from steadybench.hf.models.weights import SavedTensors, random_state
@@ -21,6 +25,12 @@ from steadybench.measure.session import Session
 
 # Published checkpoints leave these out: one serves training alone, and no decoder reads its encoder's pooler.
 _UNREAD = re.compile(r"masked_spec_embed$|^encoder\.pooler\.")
+_PROCESSOR_FILES = (["tokenizer_config.json"], ["preprocessor_config.json", "processor_config.json"])
+
+
+def _shards(file: Path | None) -> list[str]:
+    """Those that it lists, if it is an index."""
+    return sorted(set(read_json(file).get("weight_map", {}).values())) if file and file.suffix == ".json" else []
 
 
 class Pretrained(Source):
@@ -31,21 +41,77 @@ class Pretrained(Source):
         spec = session.experiment.model
         assert isinstance(spec, PretrainedConfig) and spec.name_or_path
         self._overrides = spec.overrides
-        self.name = spec.name_or_path
-        self.checkpoint = Repository(session, self.name, spec.revision, self._kwargs)
-        if self.checkpoint.is_local and spec.revision:
+        backend, name = session.experiment.backend, spec.name_or_path
+        if name == backend.adapter:
+            name, where = split_name(name)
+            self._kwargs = self._kwargs | where
+        files = self.checkpoint = Repository(session, name, spec.revision, self._kwargs)
+        if files.is_local and spec.revision:
             session.note("model.revision", "the model is a local folder")
-        config = self.checkpoint.file("config.json")
+        # peft never asks for a config.json, so a cache that it filled does not say that there is none.
+        is_alone = files.trouble and files.at_hand(ADAPTER_CONFIG) and not files.at_hand("config.json")
+        config = None if is_alone else files.file("config.json")
+        self.adapter = SavedAdapter.inside(files)
         if config is None:
-            where = f" in the subfolder {self._kwargs['subfolder']}" if self._kwargs.get("subfolder") else ""
-            raise PointFailure(
-                f"The model {self.name} has no config.json{where}, so it is not a transformers checkpoint. "
-                "Name a model saved with save_pretrained."
-            )
+            if not self.adapter:
+                raise PointFailure(self._not_a_checkpoint(files))
+            self._kwargs = {key: value for key, value in self._kwargs.items() if key not in ("revision", "subfolder")}
+            self.checkpoint, config = self.adapter.base(session, self._kwargs)
+        self.name = self.checkpoint.name
         self._folder, self._settings = config.parent, read_json(config)  # the weights are there after `fetch`
+        if backend.adapter and not (self.adapter and backend.adapter == spec.name_or_path):
+            self.adapter = SavedAdapter.named(session, backend.adapter, self._kwargs)
+        self._tell_of_adapters(files)
+
+    def _not_a_checkpoint(self, files: Repository) -> str:
+        where = f" in the subfolder {self._kwargs['subfolder']}" if self._kwargs.get("subfolder") else ""
+        start = f"The model {files.name} has no config.json{where}, so it is not a transformers checkpoint."
+        if inner := [name for name in adapters_in(files) if name != files.label]:
+            return f"{start} It holds adapters: in its place give backend.adapter={' or '.join(inner[:3])}."
+        paths = (posixpath.join(files.label, name) for name in files.matching("*") + files.matching("onnx/*.onnx"))
+        known = next(filter(None, (about_file(path) for path in paths if not path.endswith((".py", ".yaml")))), None)
+        return f"{start} {known or 'Name a model saved with save_pretrained.'}"
+
+    def _tell_of_adapters(self, named: Repository) -> None:
+        adapter, session = self.adapter, self.session
+        places = {files.label: files for files in (named, self.checkpoint, *([adapter.files] if adapter else ()))}
+        found = [name for files in places.values() for name in adapters_in(files)]
+        running = adapter and os.path.realpath(adapter.name)
+        if others := [name for name in dict.fromkeys(found) if os.path.realpath(name) != running]:
+            more = f" and {len(others) - 3} more" if others[3:] else ""
+            session.warn(
+                "adapter_skipped",
+                f"These adapters lie with the model and did not run: {', '.join(others[:3])}{more}. "
+                f"To measure one, set backend.adapter={others[0]}.",
+            )
+        if not adapter:
+            if session.experiment.backend.merge_adapter:
+                session.note("backend.merge_adapter", "the model has no saved adapter")
+            return
+        theirs, ours = (os.path.basename(os.path.abspath(name)) for name in (adapter.base_name, self.name))
+        if adapter.base_name and adapter.files is not self.checkpoint and theirs != ours:
+            session.warn(
+                "other_base",
+                f"The adapter {adapter.name} was trained on {adapter.base_name}, and runs on {self.name}. The timings "
+                "hold; the outputs do only if those are the same model.",
+            )
 
     def fingerprint(self) -> str:
-        return folder_digest(self._folder) if self.checkpoint.is_local else str(self.checkpoint.revision)
+        parts = [self.checkpoint.fingerprint()]
+        if self.adapter:
+            parts += [self.adapter.files.fingerprint(), self.adapter.files.subfolder]
+        if self.checkpoint.is_local and "/" in (own := self._own_weights or ""):
+            parts.append(folder_digest((self._folder / own).parent))
+        return " ".join(filter(None, parts))
+
+    def processor_files(self) -> tuple[Repository | None, dict[str, Any]]:
+        """An adapter's own come first, since training may have added tokens or a chat template."""
+        if self.adapter and (own := self.adapter.files) is not self.checkpoint:
+            has = [[files.first(kind, False) for kind in _PROCESSOR_FILES] for files in (own, self.checkpoint)]
+            if any(has[0]) and all(ours or not theirs for ours, theirs in zip(*has, strict=True)):
+                revision = None if own.is_local else own.revision
+                return own, self.source_kwargs | {"revision": revision, "subfolder": own.subfolder}
+        return super().processor_files()
 
     @property
     def source_kwargs(self) -> dict[str, Any]:
@@ -73,6 +139,8 @@ class Pretrained(Source):
                 f"{transformers.__version__} does not know. Name a transformers checkpoint, or upgrade transformers."
             ) from error
         self._loader_kwargs = {key: value for key, value in extra.items() if key in unused}
+        if self.adapter:
+            self.adapter.shape(config)
         rope = self._loader_kwargs.keys() & (getattr(config, "rope_parameters", None) or {}).keys()
         override(config, {key: self._loader_kwargs.pop(key) for key in rope}, "backend.model_kwargs.")
         override(config, self._overrides, "model.overrides.")
@@ -118,19 +186,39 @@ class Pretrained(Source):
             for key in sorted(self._kwargs.keys() & {"variant", "use_safetensors", "ignore_mismatched_sizes"}):
                 self.session.note(f"backend.model_kwargs.{key}", "backend.no_weights reads no weights")
             return
-        tag = f".{self._kwargs['variant']}" if self._kwargs.get("variant") else ""
-        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
-        pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
-        names = {None: safe + pickled, True: safe, False: pickled}[self._kwargs.get("use_safetensors")]
+        names = self._weight_names()
         found = self.checkpoint.first(names)
-        shards = read_json(found).get("weight_map", {}).values() if found and found.suffix == ".json" else ()
-        if not (found and all(map(self.checkpoint.file, sorted(set(shards))))):
+        if not (found and all(map(self.checkpoint.file, _shards(found)))):
+            whole = ", ".join(name for name in names if not name.endswith(".json")) or names[0]
             raise PointFailure(
-                f"The weights of {self.name} were not found: {safe[0]}, {pickled[0]} or a shard is missing. "
+                f"The weights of {self.name} were not found: {whole} or a shard is missing. "
                 "Check the checkpoint, and the connection if it is not downloaded yet."
             )
         for filename in internals.extra_files(self.config):
             self.checkpoint.file(filename)
+
+    @property
+    def _own_weights(self) -> str | None:
+        """The file that the config names in place of the usual ones."""
+        return cast("str | None", (self._settings | self._overrides).get(WEIGHTS_KEY))
+
+    def _weight_names(self) -> list[str]:
+        if own := self._own_weights:
+            if not own.endswith((".safetensors", ".safetensors.index.json")) or ".." in own or own[0] == "/":
+                raise Unsupported(f"{WEIGHTS_KEY}={own} must name a safetensors file inside {self.name}. Correct it.")
+            return [own]
+        tag = f".{self._kwargs['variant']}" if self._kwargs.get("variant") else ""
+        safe = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+        pickled = [f"pytorch_model{tag}.bin", f"pytorch_model.bin.index{tag}.json"]
+        return {None: safe + pickled, True: safe, False: pickled}[self._kwargs.get("use_safetensors")]
+
+    def stored_bytes(self) -> int:
+        for name in self._weight_names():
+            with suppress(PointFailure):
+                names = _shards(self.checkpoint.file(name)) if name.endswith(".json") else [name]
+                if size := sum(map(self.checkpoint.size, names)):
+                    return size
+        return 0
 
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
         with self._in_transformers():
@@ -138,8 +226,9 @@ class Pretrained(Source):
 
     def _with_random_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
         config, dtype = copy.deepcopy(self.config_for(model_class)), self._dtype(loader)
+        method = internals.stored_method(config)
         if stored := vars(config).pop("quantization_config", None):
-            if (method := stored.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+            if method != "bitsandbytes":
                 raise Unsupported(
                     f"The model {self.name} is stored quantized with {method}, and backend.no_weights cannot make such "
                     "weights. Remove that key, or name the unquantized model and choose a quantization for it."
@@ -154,6 +243,11 @@ class Pretrained(Source):
         return self._load(model_class, state_dict=state, **arguments)[0]
 
     def _with_own_weights(self, model_class: Any, loader: dict[str, Any]) -> Any:
+        replaced = self.adapter.shapes if self.adapter else {}
+        if self.checkpoint.at_hand(ADAPTER_CONFIG):
+            loader = loader | internals.without_adapter()
+        if self.adapter and self.adapter.changed_labels:
+            loader = loader | {"ignore_mismatched_sizes": True}
         try:
             model, report = self._load(model_class, self._folder, **loader)
         except SafetensorError as error:
@@ -168,7 +262,7 @@ class Pretrained(Source):
                 "or add backend.model_kwargs.ignore_mismatched_sizes=true to fill those tensors at random."
             ) from error
         absent = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
-        absent = [name for name in absent if not _UNREAD.search(name)]
+        absent = [name for name in absent if not (_UNREAD.search(name) or name in replaced)]
         if absent:
             self.session.warn(
                 "random_weights",

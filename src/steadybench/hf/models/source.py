@@ -9,10 +9,12 @@ import torch
 import transformers
 
 from steadybench.config.architecture import OWN_ATTENTION
+from steadybench.config.model import WEIGHTS_KEY
 from steadybench.config.schema import locate
 from steadybench.config.tasks import TASKS, Task
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.models import internals
+from steadybench.hf.models.adapter import SavedAdapter
 from steadybench.hf.models.hub import HUB_KEYS, Repository
 from steadybench.measure.session import Session
 
@@ -30,7 +32,7 @@ def override(config: Any, overrides: dict[str, Any], prefix: str) -> None:
             override(current, value, f"{prefix}{key}.")
         elif key in rope:  # transformers reads rope_theta and its kin from this map only
             rope[key] = value
-        elif hasattr(config, key) and not callable(current):
+        elif (hasattr(config, key) or key == WEIGHTS_KEY) and not callable(current):
             merged = current | value if isinstance(current, dict) and isinstance(value, dict) else value
             try:
                 setattr(config, key, merged)
@@ -63,6 +65,7 @@ class Source(ABC):
 
     name: str
     checkpoint: Repository | None = None  # where its tokenizer or processor would be
+    adapter: SavedAdapter | None = None
 
     def __init__(self, session: Session) -> None:
         experiment = session.experiment
@@ -85,7 +88,22 @@ class Source(ABC):
 
     @abstractmethod
     def instantiate(self, model_class: Any, **kwargs: Any) -> Any:
-        """The model with its weights. The keyword arguments are those of `from_pretrained`."""
+        """The model with its weights, and without its adapter. The keyword arguments are `from_pretrained`'s."""
+
+    def as_shipped(self, merge: bool = False, **kwargs: Any) -> Any:
+        """The task's model, with its adapter if it has one."""
+        self.fetch()
+        settings = self.adapter and self.adapter.prepare(merge)
+        model = self.instantiate(self.task_class, **kwargs)
+        return self.adapter.put_on(model, settings, merge) if self.adapter else model
+
+    def stored_bytes(self) -> int:
+        """The size of its weight files, with no download."""
+        return 0
+
+    def processor_files(self) -> tuple[Repository | None, dict[str, Any]]:
+        """Where its tokenizer or processor would be, and what a loader needs to reach that."""
+        return self.checkpoint, self.source_kwargs
 
     @property
     def source_kwargs(self) -> dict[str, Any]:
@@ -175,4 +193,17 @@ class Source(ABC):
                     "Correct it or remove it."
                 ) from error
             raise
+        except RuntimeError as error:
+            if not (failure := internals.conversion_failure(error)):
+                raise
+            if re.search("out of memory|allocate memory", failure[1]):
+                raise MemoryError(failure[1]) from error
+            quantizes = "quantization_config" in kwargs
+            step = "Change the quantization's settings" if quantizes else "Check the checkpoint"
+            if failure[1].startswith(("ImportError", "ModuleNotFoundError")):
+                step = f"Install that package. Or {step[0].lower()}{step[1:]}"
+            raise Unsupported(
+                f"{failure[0]} could not be {'quantized' if quantizes else 'loaded'}: "
+                f"{failure[1][:400].rstrip('.')}. {step}."
+            ) from error
         return model, report

@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from steadybench.config.model import WEIGHTS_KEY
 from steadybench.config.quantization import BnbConfig
 from steadybench.core.errors import PointFailure, Unsupported
 from steadybench.hf.models.hub import read_json
@@ -157,9 +158,10 @@ class SavedTensors:
     @cached_property
     def files(self) -> list[Path]:
         """As save_pretrained names them, if they are so named: the folder may hold other variants beside them."""
-        if (whole := self.folder / "model.safetensors").is_file():
-            return [whole]
-        shards = read_json(self.folder / "model.safetensors.index.json").get("weight_map", {}).values()
+        own = str(read_json(self.folder / "config.json").get(WEIGHTS_KEY) or "model.safetensors")
+        if own.endswith(".safetensors") and (self.folder / own).is_file():
+            return [self.folder / own]
+        shards = read_json(self.folder / f"{own.removesuffix('.index.json')}.index.json").get("weight_map", {}).values()
         return sorted({self.folder / name for name in shards} or self.folder.glob("*.safetensors"))
 
     @cached_property
