@@ -98,7 +98,10 @@ class Effective(TypedDict, total=False):
     quantized_modules: int
     quantized_share: float
     quantized_nodes: dict[str, int]
+    adapter: str
+    adapter_merged: bool
     adapter_modules: int
+    peft_type: str
     offloaded_parameters: int
     compiled_graphs: int
     kernels: list[str]

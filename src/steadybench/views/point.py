@@ -101,7 +101,9 @@ def _setup(result: Result) -> Iterator[str]:
     if effective.get("dtype"):
         yield str(effective["dtype"])
     yield from _quantization(effective)
-    if adapted := effective.get("adapter_modules"):
+    if saved := effective.get("adapter"):
+        yield f"{effective['peft_type']} adapter {saved}, {'merged' if effective['adapter_merged'] else 'unmerged'}"
+    elif adapted := effective.get("adapter_modules"):
         yield f"adapters in {units.counted(adapted, 'layer')}"
     if graphs := effective.get("compiled_graphs"):
         yield units.counted(graphs, "compiled graph")
