@@ -12,7 +12,7 @@ from steadybench.config.scenario import InferenceConfig, ScenarioConfig
 from steadybench.core.errors import Unsupported
 from steadybench.core.metrics import METRICS, is_score
 
-DRIFT = ("quality.agreement", "quality.kl", "quality.output_error")
+DRIFT = ("quality.agreement", "quality.kl", "quality.output_error", "quality.cosine")
 
 
 @dataclass(frozen=True)

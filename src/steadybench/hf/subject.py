@@ -14,10 +14,13 @@ from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.config.schema import locate
 from steadybench.config.tasks import Task
 from steadybench.core.errors import Unsupported, suggest
+from steadybench.hf.data.batches import Feed
 from steadybench.hf.data.splits import digest, fingerprint
+from steadybench.hf.models.pretrained import Pretrained
 from steadybench.hf.models.source import Source
-from steadybench.hf.scores.drift import Drift
+from steadybench.hf.scores.drift import Drift, for_reference
 from steadybench.hf.scores.exam import Exam
+from steadybench.hf.tasks import feeds
 from steadybench.hf.tasks.inputs import InputMaker
 from steadybench.measure.engine import Scoring, Subject, Workload
 from steadybench.measure.session import Session
@@ -52,6 +55,7 @@ def _check_forward_kwargs(model_class: Any, names: Iterable[str]) -> None:
 
 class TransformersSubject(Subject):
     _processor: str | None = None
+    _feed: Feed | None = None
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -63,6 +67,8 @@ class TransformersSubject(Subject):
 
     def identity(self) -> dict[str, Any]:
         data = list(map(fingerprint, self.session.experiment.datasets))
+        if (original := for_reference(self.session)) is not self.session:
+            data.append(Pretrained(original).fingerprint())
         return {"model_files": self.source.fingerprint()} | ({"data_files": digest(data)} if data else {})
 
     def resolved(self) -> dict[str, Any]:
@@ -94,10 +100,18 @@ class TransformersSubject(Subject):
             unused.append("new_tokens")
         for key in unused:
             self.session.note(f"scenario.{key}", f"the method is {method}")
-        maker = self._maker = InputMaker(self.session, source, config.input_shapes, new_tokens)
-        inputs = maker.make()
-        self._given, self._processor = given, maker.processors.used_name
-        return Workload(method, inputs, kwargs, maker.shapes)
+        if config.inputs:
+            maker = feeds.maker_for(source, config, new_tokens)
+            self._feed = feeds.feed_for(maker, config)
+            workload = self._feed.workload(config, method, kwargs)
+            maker.processors.note_unused()
+            if "decoder_input_ids" in workload.inputs:
+                workload.shapes["decoder_sequence_length"] = workload.inputs["decoder_input_ids"].shape[-1]
+        else:
+            maker = InputMaker(self.session, source, config.input_shapes, new_tokens)
+            workload = Workload(method, maker.make(), kwargs, maker.shapes)
+        self._maker, self._given, self._processor = maker, given, maker.processors.used_name
+        return workload
 
     def explain(self, error: Exception) -> None:
         if not isinstance(error, TypeError | ValueError | RuntimeError):
@@ -113,7 +127,7 @@ class TransformersSubject(Subject):
                     ) from error
 
     def drift(self, workload: Workload, config: InferenceConfig) -> Scoring:
-        return Drift(self.source, workload, config).measure
+        return Drift(self.source, workload, config, self._feed).measure
 
     def exam(self, config: EvaluationConfig) -> tuple[Workload, Scoring]:
         exam = Exam(self.source, config)

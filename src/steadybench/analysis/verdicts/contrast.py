@@ -11,7 +11,7 @@ from steadybench.config.schema import Role
 from steadybench.core.errors import ConfigError, suggest
 from steadybench.core.result import Result
 
-_WORK = ("task", "method", "input_shapes", "new_tokens", "parameters")
+_WORK = ("task", "method", "input_shapes", "new_tokens", "generated_tokens", "parameters")
 _PASSING = ("load_average", "git.dirty")
 _ROUNDING = 1e-3  # of the largest output value
 
@@ -73,6 +73,18 @@ def contrast(verdict: Verdict, point: str, baseline: dict[str, Any], candidate: 
                 verdict.differences.append(Difference(point, prefix + key, old, new))
             if part == "effective" and key.partition(".")[0] in _WORK:
                 work.append(f"{key} {old} against {new}")
+    files = [side["environment"].get("data_files") for side in (baseline, candidate)]
+    rows = [side["effective"].get("inputs", {}) for side in (baseline, candidate)]
+    if rows[0].get("digest") != rows[1].get("digest"):
+        seen = " against ".join(f"{side['rows']:,} rows" if side else "random inputs" for side in rows)
+        verdict.remarks_on(point)(
+            "different_inputs",
+            f"The inputs differ ({seen}): scenario.inputs has changed, or other rows were taken from it. So the "
+            "figures differ for that reason too. Measure both sides on the same file.",
+        )
+    elif all(rows) and files[0] != files[1]:
+        message = "A data file has changed between the two sides, but the rows taken from scenario.inputs are the same."
+        verdict.remarks_on(point)("data_changed", message)
     if work:
         verdict.remarks_on(point)(
             "different_work",

@@ -28,6 +28,12 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def encodable(value: str) -> str:
+    if re.search("[\ud800-\udfff]", value):
+        raise ValueError("holds half of a character that JSON writes in two parts, as after a cut. Correct the row.")
+    return value
+
+
 def passage(value: Any) -> str:
     """Text that may be blank, as many lines of a corpus are."""
     return text(value) if str(value or "").strip() else ""
@@ -52,18 +58,18 @@ def label(value: Any) -> str:
     return str(int(whole[1])) if whole else spelled
 
 
-def _unpacked(value: Any) -> Any:
+def unpacked(value: Any) -> Any:
     """A list or map that was saved into a CSV cell as JSON or as Python prints it."""
     if isinstance(value, str) and re.match(r"""\s*[\[{]\s*["'\d{\]]""", value):
         for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 return parse(value.strip())
     return value
 
 
 def words(value: Any) -> list[str]:
     """A list, or text with spaces between its items."""
-    items = _unpacked(filled(value))
+    items = unpacked(filled(value))
     if not isinstance(items, list):
         items = text(items).split()
     if not items or any(item is None or isinstance(item, list | dict) for item in items):
@@ -73,7 +79,7 @@ def words(value: Any) -> list[str]:
 
 def answers(value: Any) -> list[str]:
     """SQuAD's layouts, a list of texts, or one text. There are none for a question that has no answer."""
-    found = _unpacked(value)
+    found = unpacked(value)
     try:
         found = found["text"] if isinstance(found, dict) else found
         items = [item["text"] if isinstance(item, dict) else item for item in found] if type(found) is list else [found]

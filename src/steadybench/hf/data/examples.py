@@ -22,7 +22,7 @@ from steadybench.hf.tasks.text import context
 _LENGTHS = {"question-answering": 384, "text-generation": 1024}
 _USUAL_LENGTH = 512
 _CELLS = {"token-classification": cells.words, "text-generation": cells.passage}
-_CALL_KEYS = ("max_length", "truncation", "padding", "padding_side", "stride")
+CALL_KEYS = ("max_length", "truncation", "padding", "padding_side", "stride")
 _LONGEST_CALIBRATED = 512  # tokens; calibration holds every activation of a call
 
 
@@ -60,12 +60,12 @@ class Tokens:
         names = ("input_ids", "attention_mask", "token_type_ids")
         return {name: np.array(fields[name], np.int64) for name in names if name in fields and name in self._taken}
 
-    def cut(self, *texts: str) -> tuple[Piece, bool]:
+    def cut(self, *texts: str, **options: Any) -> tuple[Piece, bool]:
         """One text or a pair in one piece, and whether its end had to be cut off."""
-        fields = self.tokenizer(*texts, verbose=False)
+        fields = self.tokenizer(*texts, verbose=False, **options)
         is_long = len(fields["input_ids"]) > self.length
         if is_long:
-            fields = self.tokenizer(*texts, truncation=True, max_length=self.length)
+            fields = self.tokenizer(*texts, truncation=True, max_length=self.length, **options)
         return Piece(self._inputs(fields)), is_long
 
     def _windows(self, *texts: Any, **options: Any) -> list[Piece]:
@@ -134,7 +134,7 @@ class Examples:
         self.truncated: set[int] = set()
         if table.dataset.data_keys.secondary and len(self.columns) == 1:
             session.note(f"{table.prefix}data_keys.secondary", f"{source.task.name} has one input")
-        for key in session.experiment.backend.processor_kwargs.keys() & _CALL_KEYS:
+        for key in session.experiment.backend.processor_kwargs.keys() & CALL_KEYS:
             session.note(f"backend.processor_kwargs.{key}", "real text is cut by scenario.max_length")
         self.tokens: Tokens | None = None
         if self.task == "image-classification":

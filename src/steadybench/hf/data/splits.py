@@ -18,7 +18,7 @@ from steadybench.measure.session import Progress, Session
 Splits = dict[str, Callable[[], list[Part]]]
 
 _HASHED_WHOLE = 2**28  # bytes; beyond them, sizes and times stand for the content
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
@@ -30,7 +30,7 @@ def _split_name(word: str) -> str | None:
     return _SPLIT_WORDS.get(word.lower())
 
 
-def _contents(folder: Path) -> list[Path]:
+def contents(folder: Path) -> list[Path]:
     """Every file below it that is not hidden, in a fixed order."""
     found = []
     for parent, children, names in os.walk(folder, followlinks=True):
@@ -41,8 +41,8 @@ def _contents(folder: Path) -> list[Path]:
 
 def _images(folder: Path, dataset: DatasetConfig, task: str) -> list[Part]:
     """Listed in a metadata file, or else with a folder for each label."""
-    everything = _contents(folder)
-    images = [path for path in everything if path.suffix.lower() in _IMAGE_SUFFIXES]
+    everything = contents(folder)
+    images = [path for path in everything if path.suffix.lower() in IMAGE_SUFFIXES]
     if listings := [path for path in everything if path.name in ("metadata.csv", "metadata.jsonl")]:
         parts = [files.read(path, dataset, task) for path in listings]
         if (unlisted := len(images) - sum(part.size for part in parts)) > 0:
@@ -70,12 +70,12 @@ def _texts(paths: list[Path], others: list[Path], dataset: DatasetConfig, task: 
 
 def _folder(folder: Path, dataset: DatasetConfig, task: str) -> Splits | None:
     """None for a folder that is the `datasets` library's to read."""
-    everything = _contents(folder)
+    everything = contents(folder)
     card = folder / "README.md"
     has_card = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.M)
     if has_card or any(path.suffix in (".parquet", ".arrow") for path in everything):
         return None
-    if task == "image-classification" and any(path.suffix.lower() in _IMAGE_SUFFIXES for path in everything):
+    if task == "image-classification" and any(path.suffix.lower() in IMAGE_SUFFIXES for path in everything):
         children = sorted({path.relative_to(folder).parts[0] for path in everything if path.parent != folder})
         roots = {_split_name(name) or "": folder / name for name in children}
         if "" in roots or not roots:
@@ -195,10 +195,18 @@ def read(session: Session, dataset: DatasetConfig, task: str, key: str = "eval_s
     return Table(dataset, asked, parts, rows)
 
 
+def _hashed(piece: object) -> bytes:
+    if isinstance(piece, Path):
+        with piece.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    return hashlib.sha256(piece if isinstance(piece, bytes) else ascii(piece).encode()).digest()
+
+
 def digest(pieces: Iterable[object]) -> str:
+    """A path stands for its file's content."""
     total = hashlib.sha256()
     for piece in pieces:
-        total.update(hashlib.sha256(piece if isinstance(piece, bytes) else ascii(piece).encode()).digest())
+        total.update(_hashed(piece))
     return total.hexdigest()[:32]
 
 
@@ -209,14 +217,14 @@ def fingerprint(dataset: DatasetConfig) -> str:
     if not root.exists():
         return digest((name, split._fingerprint) for name, split in sorted(_from_library(dataset).items()))
     try:
-        paths = {path: path.stat() for path in (_contents(root) if root.is_dir() else [root])}
+        paths = {path: path.stat() for path in (contents(root) if root.is_dir() else [root])}
         is_small = sum(stat.st_size for stat in paths.values()) <= _HASHED_WHOLE
         return digest(
             piece
             for path, stat in paths.items()
             for piece in (
                 os.path.relpath(path, root),
-                path.read_bytes() if is_small else (stat.st_size, stat.st_mtime_ns),
+                path if is_small else (stat.st_size, stat.st_mtime_ns),
             )
         )
     except OSError as error:

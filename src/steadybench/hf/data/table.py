@@ -1,6 +1,7 @@
 """Rows of data that know where they came from, so that a message can name the line, and the columns of each task."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -10,10 +11,17 @@ from steadybench.core.errors import Unsupported, suggest
 T = TypeVar("T")
 
 _TEXT = ("text", "sentence", "review", "content", "tweet")
-_PAIRS = (
+PAIRS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
     *(("question", "sentence"), ("text1", "text2"), ("text", "text_pair")),
 )
+# What the columns of a workload may be called besides.
+PROMPTS = (
+    *(*_TEXT, "prompt", "query", "question", "instruction", "input", "document", "passage", "message", "body"),
+    *("texts", "sentences", "prompts", "queries", "questions", "inputs", "documents"),
+)
+CHATS = ("messages", "conversations", "conversation")
+MEDIA = {"image": ("image", "img", "file_name", "file", "path"), "audio": ("audio", "file_name", "file", "path")}
 _INPUTS = {
     "token-classification": ("tokens", "words"),
     "question-answering": ("question",),
@@ -30,8 +38,21 @@ _LABELS = {
 def known_columns(dataset: DatasetConfig) -> set[str]:
     """The names by which a header can be told from a title above it."""
     named = [dataset.data_keys.primary, dataset.data_keys.secondary, *(dataset.ref_keys or ())]
-    usual = [name for names in (_TEXT, *_PAIRS, *_INPUTS.values(), *_LABELS.values()) for name in names]
-    return {*filter(None, named), *usual, "context"}
+    usual = [name for names in (_TEXT, *PAIRS, *_INPUTS.values(), *_LABELS.values()) for name in names]
+    return {*filter(None, named), *usual, "context", *PROMPTS, *CHATS, *MEDIA["audio"]}
+
+
+def sampled(rows: Iterable[T], most: int | None) -> tuple[list[T], int]:
+    """At most `most` of the rows, in their order, and how many there were. Their count alone decides which."""
+    draw = random.Random(0).random
+    kept: list[tuple[int, T]] = []
+    index = -1
+    for index, row in enumerate(rows):
+        if most is None or index < most:
+            kept.append((index, row))
+        elif (place := int(draw() * (index + 1))) < most:
+            kept[place] = (index, row)
+    return [row for _, row in sorted(kept, key=lambda numbered: numbered[0])], index + 1
 
 
 def plain(name: object) -> str:
@@ -54,6 +75,8 @@ class Part:
     lines: Sequence[int] | None = None  # where each row starts in its file
     classes: dict[str, list[str]] = field(default_factory=dict)  # by column: the names behind numbered labels
     skipped: list[str] = field(default_factory=list)  # what the file holds besides rows, in words
+    unit: str = "line"  # of `lines`
+    left_out: int = 0  # rows that a sample did not take
 
     @classmethod
     def of(cls, name: object, rows: Sequence[Mapping[str, Any]], lines: Sequence[int] | None = None) -> Self:
@@ -98,7 +121,7 @@ class Table:
         """One column, or two for a pair of texts and for a question with its context."""
         primary, secondary = self.dataset.data_keys.primary, self.dataset.data_keys.secondary
         if task == "text-classification" and not (primary or secondary):
-            primary, secondary = next((pair for pair in _PAIRS if all(map(self.find, pair))), (None, None))
+            primary, secondary = next((pair for pair in PAIRS if all(map(self.find, pair))), (None, None))
         found = [self.column("data_keys.primary", primary, _INPUTS.get(task, _TEXT))]
         if task == "question-answering" or (secondary and task == "text-classification"):
             found.append(self.column("data_keys.secondary", secondary, ("context",)))
@@ -112,7 +135,7 @@ class Table:
 
     def place(self, index: int) -> str:
         part, row = self.rows[index]
-        return f"{part.name}, {f'line {part.lines[row]}' if part.lines else f'row {row + 1}'}"
+        return f"{part.name}, {f'{part.unit} {part.lines[row]}' if part.lines else f'row {row + 1}'}"
 
     def cell(self, index: int, column: str, parse: Callable[[Any], T]) -> T:
         """`parse` raises ValueError with the end of a sentence that starts with the column's name."""

@@ -1,5 +1,6 @@
 """How far a point's outputs are from those of the plain float32 model, which is run once and cached."""
 
+import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -11,16 +12,19 @@ import numpy as np
 import torch
 
 from steadybench.config.dataset import DatasetConfig
+from steadybench.config.experiment import Experiment
 from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import locate
 from steadybench.core import cache
 from steadybench.core.errors import Unsupported
 from steadybench.hf.data import cells, splits
+from steadybench.hf.data.batches import Feed
 from steadybench.hf.data.examples import Examples, Tokens
 from steadybench.hf.data.splits import digest
 from steadybench.hf.models.hub import HUB_KEYS
 from steadybench.hf.models.source import Source
 from steadybench.hf.scores import record
+from steadybench.hf.tasks.feeds import Texts
 from steadybench.hf.tasks.inputs import InputMaker
 from steadybench.hf.tasks.processors import Processors
 from steadybench.measure.engine import Arrays, Engine, Workload
@@ -34,12 +38,15 @@ _MASK_EVERY = 5
 _QUESTIONS = ("Who or what is this about?", "What happened?", "Where?", "When?")
 # Of a large vocabulary, the reference keeps its likeliest tokens, and all the others count as one.
 KEPT_CLASSES = 1024
-_MAIN_OUTPUTS = ("logits", "last_hidden_state")
+_MAIN_OUTPUTS = ("sentence_embedding", "logits", "last_hidden_state")
+_MOST_ANSWERS, _ANSWER_TOKENS = 32, 32  # that the reference of an encoder-decoder writes
+_SHAPE = ("model_type", "vocab_size", "hidden_size", "num_labels")  # what an original shares with its copy
 
 
 class Probe(NamedTuple):
     inputs: Arrays  # a batch of one
     positions: Sequence[int] = ()  # if any, the only tokens whose predictions count
+    is_answered: bool = False  # whether the decoder is led through the reference's own answer
 
 
 class _DriftData(DatasetConfig):
@@ -56,8 +63,13 @@ def _as_task_input(source: Source, tokens: Tokens, text: str, question: str) -> 
         named = (owner.get(key) for key in ("decoder_start_token_id", "pad_token_id") for owner in owners)
         start = next((token for token in named if token is not None), 0)
         inputs["decoder_input_ids"] = np.concatenate([[[start]], ids[:, :-1]], axis=1)
-    if task != "fill-mask" or tokens.tokenizer.mask_token_id is None:
-        return [Probe(inputs)], was_cut
+    return _masked(source, tokens, inputs), was_cut
+
+
+def _masked(source: Source, tokens: Tokens, inputs: Arrays) -> list[Probe]:
+    ids = inputs["input_ids"]
+    if source.task.name != "fill-mask" or tokens.tokenizer.mask_token_id is None:
+        return [Probe(inputs)]
     # A token that the model can see is merely copied, so each is masked in its turn.
     ordinary = np.flatnonzero(~np.isin(ids[0], tokens.tokenizer.all_special_ids))
     probes = []
@@ -65,7 +77,27 @@ def _as_task_input(source: Source, tokens: Tokens, text: str, question: str) -> 
         masked = ids.copy()
         masked[0, hidden] = tokens.tokenizer.mask_token_id
         probes.append(Probe(inputs | {"input_ids": masked}, hidden.tolist()))
-    return probes or [Probe(inputs)], was_cut
+    return probes or [Probe(inputs)]
+
+
+def _rows(source: Source, feed: Feed) -> Iterator[list[Probe]]:
+    """Rows of `scenario.inputs` from all over the file, and the same for every batch size and order."""
+    is_answered = source.task.generates and source.task_config.is_encoder_decoder
+    most = _MOST_ANSWERS if is_answered or feed.unit == "seconds" else _MOST_IMAGES
+    used = 0
+    for index in random.Random(0).sample(range(len(feed.rows)), min(most, len(feed.rows))):
+        inputs = feed.collate([index])
+        if is_answered:
+            yield [Probe({name: array for name, array in inputs.items() if name != "decoder_input_ids"}, (), True)]
+        elif isinstance(feed, Texts):
+            # The logits of a long prompt would take gigabytes.
+            kept = slice(-_LONGEST if source.task.generates else 0, None)
+            inputs = {name: array[:, kept] for name, array in inputs.items()}
+            yield _masked(source, feed.tokens, inputs)
+        else:
+            yield [Probe(inputs)]
+        if (used := used + np.size(inputs.get("input_ids", ()))) >= _MOST_TOKENS:
+            return
 
 
 def _texts(source: Source, path: str) -> Iterator[list[Probe]]:
@@ -115,8 +147,13 @@ def _random(source: Source, config: InferenceConfig, takes_images: bool) -> Iter
         yield [Probe(maker.make())]
 
 
-def _choose(source: Source, workload: Workload, config: InferenceConfig) -> tuple[list[list[Probe]], str]:
+def _choose(
+    source: Source, workload: Workload, config: InferenceConfig, feed: Feed | None
+) -> tuple[list[list[Probe]], str]:
     """The probes of each example, and where they came from."""
+    # A captioner that is no encoder-decoder needs a text to score, which no image brings.
+    if feed and not config.drift_data and (source.task.name != "image-to-text" or source.config.is_encoder_decoder):
+        return list(_rows(source, feed)), str(config.inputs)
     taken: Any = workload.inputs.keys()
     takes_images = taken == {"pixel_values"} and not source.task.generates
     takes_text = "input_ids" in taken and all(array.ndim == 2 for array in workload.inputs.values())
@@ -143,6 +180,20 @@ def _main(outputs: Arrays, positions: Any) -> tuple[torch.Tensor, bool]:
     if name.endswith("logits") and array.ndim == 3 and len(positions):
         array = array[:, positions]
     return torch.from_numpy(array.reshape(-1, array.shape[-1])), name.endswith("logits") and array.shape[-1] > 1
+
+
+def _embedding(outputs: Arrays) -> Any:
+    """A model's own pooling, or else the mean over its tokens or pixels."""
+    array = next((outputs[name] for name in ("sentence_embedding", "last_hidden_state") if name in outputs), None)
+    if array is None:
+        array = next(iter(outputs.values()))
+    return array[0].astype(float).mean(axis={3: (0,), 4: (1, 2)}.get(array.ndim, ())).ravel()
+
+
+def _cosine(ours: Any, theirs: Any) -> float:
+    """Rounded to what float32 can tell, so that equal outputs give exactly 1."""
+    size = np.linalg.norm(ours) * np.linalg.norm(theirs)
+    return round(float(ours @ theirs / size), 9) if size else float(np.array_equal(ours, theirs))
 
 
 def _lumped(logits: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
@@ -179,50 +230,93 @@ def compare(reference: Any, predictions: torch.Tensor) -> record.Row:
     }
 
 
-def make_reference(session: Session, folder: str, count: int) -> None:
+def for_reference(session: Session, task: str | None = None) -> Session:
+    """The session itself, or one whose model is `scenario.drift_reference`."""
+    experiment, config = session.experiment, session.experiment.scenario
+    if not (isinstance(config, InferenceConfig) and config.drift and config.drift_reference):
+        return session
+    # What describes the measured model's own repository does not carry over to another.
+    shared = ("token", "cache_dir", "local_files_only", "trust_remote_code")
+    loader = {key: value for key, value in experiment.backend.model_kwargs.items() if key in shared}
+    backend = {"model": config.drift_reference, "task": task, "model_kwargs": loader}
+    return replace(session, experiment=Experiment.from_dict({"backend": backend}))
+
+
+def _original(source: Source) -> Source:
+    """The model that the reference is made from, as it is stored."""
+    session = for_reference(source.session, source.task.name)
+    original: Source = locate(session.experiment.model.implementation)(session)
+    if getattr(original.config, "quantization_config", None):
+        raise Unsupported(
+            f"scenario.drift needs the float32 model, and {original.name} is quantized already. "
+            "Name its original with scenario.drift_reference."
+        )
+    for key in _SHAPE if session is not source.session else ():
+        if (ours := getattr(source.config, key, None)) != (theirs := getattr(original.config, key, None)):
+            raise Unsupported(
+                f"scenario.drift_reference={original.name} is not the original of {source.name}: its {key} is "
+                f"{theirs}, not {ours}. Name the model that was quantized."
+            )
+    return original
+
+
+def _answer(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The decoder's inputs along the model's own greedy answer."""
+    whole = {"force_unique_generate_call": True} if model.config.model_type == "whisper" else {}
+    ids: torch.Tensor = model.generate(**inputs, **whole, max_new_tokens=_ANSWER_TOKENS, do_sample=False, num_beams=1)
+    return ids[:, :-1]
+
+
+def make_reference(session: Session, folder: str, count: int, task: str, is_answered: bool) -> None:
     """Job: run the checkpoint in float32 on the CPU, with no option applied, on the inputs in `folder`."""
     session.report(Progress("running the float32 reference"))
+    session = for_reference(session, task)
     model = locate(session.experiment.model.subject)(session).module()
     for index in range(count):
         session.report(Progress("running the float32 reference", index, count))
         path = Path(folder, f"{index}.npz")
         with np.load(path) as saved, torch.no_grad():
             inputs = {name: torch.from_numpy(saved[name]) for name in saved if name != "positions"}
-            outputs = {name: value.numpy() for name, value in model(**inputs).items() if torch.is_tensor(value)}
+            answer = {"decoder_input_ids": _answer(model, inputs)} if is_answered else {}
+            outputs = {
+                name: value.numpy() for name, value in model(**inputs, **answer).items() if torch.is_tensor(value)
+            }
             predictions, has_classes = _main(outputs, saved["positions"])
         if not predictions.isfinite().all():
             raise Unsupported(
                 "scenario.drift has no reference: the model gives NaN or infinity in float32 too. Check the checkpoint."
             )
-        np.savez(path, **summary(predictions, has_classes))
+        kept = summary(predictions, has_classes) | {name: ids.numpy() for name, ids in answer.items()}
+        if task == "feature-extraction" and not has_classes:
+            kept["embedding"] = _embedding(outputs)
+        np.savez(path, **kept)
 
 
 class Drift:
     """Making one reads the text and makes sure of the reference. `measure` needs the loaded model."""
 
-    def __init__(self, source: Source, workload: Workload, config: InferenceConfig) -> None:
-        session = source.session
-        if getattr(type(source)(session).config, "quantization_config", None):
-            raise Unsupported(
-                f"scenario.drift needs the float32 model, and {source.name} is quantized already. "
-                "Use scenario=evaluation on it and on its original."
-            )
-        self._examples, origin = _choose(source, workload, config)
+    def __init__(self, source: Source, workload: Workload, config: InferenceConfig, feed: Feed | None = None) -> None:
+        session, original = source.session, _original(source)
+        self._examples, origin = _choose(source, workload, config, feed)
         flat = [probe for example in self._examples for probe in example]
         inputs = digest((name, a.shape, digest([a.tobytes()])) for probe in flat for name, a in probe.inputs.items())
         self._about = {"kind": "drift", "data": origin, "digest": inputs}
-        loader = session.experiment.backend.model_kwargs
+        if config.drift_reference:
+            self._about["reference"] = config.drift_reference
+        experiment, is_answered = original.session.experiment, flat[0].is_answered
+        loader = experiment.backend.model_kwargs
         key = {
-            "model": [asdict(session.experiment.model), source.fingerprint(), source.task.auto_class],
+            "model": [asdict(experiment.model), original.fingerprint(), source.task.auto_class],
             "loader": {name: value for name, value in loader.items() if name not in HUB_KEYS or name == "subfolder"},
-            "inputs": [inputs, KEPT_CLASSES],
+            "inputs": [inputs, KEPT_CLASSES, is_answered * _ANSWER_TOKENS],
             "libraries": [environment.installed_version(name) for name in ("torch", "transformers")],
         }
 
         def build(folder: Path) -> None:
             for index, probe in enumerate(flat):
                 np.savez(folder / f"{index}.npz", positions=np.array(probe.positions, int), **probe.inputs)
-            session.aside(f"{__name__}.make_reference", folder=str(folder), count=len(flat))
+            arguments = {"count": len(flat), "task": source.task.name, "is_answered": is_answered}
+            session.aside(f"{__name__}.make_reference", folder=str(folder), **arguments)
 
         self._folder = cache.entry("drift", key, build)
 
@@ -232,7 +326,8 @@ class Drift:
 
     def measure(self, engine: Engine) -> dict[str, Any]:
         session, total = engine.session, len(self._examples)
-        names = ["output_error"] if "values" in self._reference(0) else ["agreement", "kl"]
+        first = self._reference(0)
+        names = ["cosine"] * ("embedding" in first) + (["output_error"] if "values" in first else ["agreement", "kl"])
         if any(notice["code"] == "random_weights" for notice in session.warnings):
             return self._about | record.unavailable(names, total, "some of the model's weights are random")
         rows, index = [], 0
@@ -241,9 +336,14 @@ class Drift:
             sums: Counter[str] = Counter()
             is_finite = True
             for probe in example:
-                predictions, _ = _main(engine.predict(probe.inputs), probe.positions)
+                reference = self._reference(index)
+                answer = {"decoder_input_ids": reference["decoder_input_ids"]} if probe.is_answered else {}
+                outputs = engine.predict(probe.inputs | answer)
+                predictions, _ = _main(outputs, probe.positions)
                 is_finite = is_finite and bool(predictions.isfinite().all())
-                sums.update(compare(self._reference(index), predictions))
+                sums.update(compare(reference, predictions))
+                if "embedding" in reference:
+                    sums.update({"cosine": _cosine(_embedding(outputs), reference["embedding"])})
                 index += 1
             if is_finite:
                 rows.append({name: float(value) for name, value in sums.items()})

@@ -98,6 +98,7 @@ FORMULAS: dict[str, dict[str, Callable[[Columns], float]]] = {
         "agreement": _ratio("agreeing", "predictions"),
         "kl": _ratio("kl", "predictions"),
         "output_error": lambda c: float(np.sqrt(c["error"].sum() / c["size"].sum())),
+        "cosine": lambda c: float(c["cosine"].mean()),
     },
 }
 

@@ -57,12 +57,16 @@ class InputMaker:
         self._read = {"batch_size"}
 
     def make(self) -> Inputs:
+        inputs = self.draw()
+        self.processors.note_unused()
+        return inputs
+
+    def draw(self) -> Inputs:
         task = self.source.task
         inputs: Inputs = (getattr(self.source, "own_inputs", None) or locate(f"{__package__}.{task.inputs}"))(self)
         for key in self._asked.changed():
             if key not in self._read:
                 self.session.note(KEY + key, f"this model's {self.method} call for {task.name} has no such size")
-        self.processors.note_unused()
         return inputs
 
     def asked(self, key: str) -> Any:

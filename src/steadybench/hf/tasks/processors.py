@@ -84,7 +84,7 @@ class Processors:
 
     def whole(self) -> Any:
         """The processor itself, for a model whose inputs cannot be worked out from its config."""
-        need = f"The inputs of a {self._source.config.model_type} model can be made only by its processor."
+        need = f"These inputs of a {self._source.config.model_type} model can be made only by its processor."
         if not self._find(_SETTINGS_FILES):
             raise Unsupported(f"{need} {self._files.name} has none, so name one with backend.processor.")
         self._used_keys.update(self._kwargs)
@@ -122,4 +122,4 @@ class Processors:
             self._session.note("backend.processor", "it holds nothing that this model's inputs depend on")
         for key in self._kwargs:
             if key not in self._used_keys:
-                self._session.note(f"backend.processor_kwargs.{key}", "the random inputs do not depend on it")
+                self._session.note(f"backend.processor_kwargs.{key}", "the inputs do not depend on it")
