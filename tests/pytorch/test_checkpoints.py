@@ -32,7 +32,7 @@ def with_settings(llama, tmp_path, **settings):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("use_cache", False), ("prompt_lookup_num_tokens", 3), ("guidance_scale", 2.0), ("repetition_penalty", 1.1)],
+    [("use_cache", False), ("guidance_scale", 2.0), ("repetition_penalty", 1.1)],
 )
 def test_decoding_that_the_checkpoint_chose_is_shown_and_its_advice_undoes_it(start, llama, tmp_path, key, value):
     folder = with_settings(llama, tmp_path, **{key: value})

@@ -5,7 +5,7 @@ from statistics import median
 from typing import cast
 
 from steadybench.analysis.quality_difference import intervals
-from steadybench.core import metrics, stats
+from steadybench.core import metrics, stats, tokens
 from steadybench.core.result import Metric, Rank, Result, Trial, within_limit
 from steadybench.core.samples import scored, shares
 
@@ -14,11 +14,7 @@ def _why_unavailable(name: str, ranks: list[Rank]) -> str | None:
     """For a metric with no samples. None if nobody asked for it."""
     reason = next((rank["unavailable"][name] for rank in ranks if name in rank["unavailable"]), None)
     calls = ranks[0]["calls"]
-    if reason or not calls or not name.startswith(("generate.", "decode.throughput")):
-        return reason
-    if calls[0].get("token_times"):
-        return "one new token has no gap after it"
-    return "this way of generating does not yield tokens one at a time"
+    return reason or (tokens.why_none(name, calls[0]) if calls else None)
 
 
 def _summary(unit: str, by_trial: list[Sequence[float]]) -> Metric:

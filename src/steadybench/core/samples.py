@@ -70,10 +70,6 @@ def first_tokens(ranks: list[Rank]) -> list[float]:
     return [times[0] for _, times in _timed_tokens(ranks)]
 
 
-def token_gaps(ranks: list[Rank]) -> list[float]:
-    return [later - earlier for _, times in _timed_tokens(ranks) for earlier, later in pairwise(times)]
-
-
 def token_rates(ranks: list[Rank]) -> list[float]:
     return _rates(ranks, generated, _latency)
 
@@ -85,7 +81,7 @@ def _decoding_seconds(call: Call) -> float:
 
 def decode_rates(ranks: list[Rank]) -> list[float]:
     def after_the_first(call: Call) -> int:
-        return generated(call) - call["sequences"] if call.get("token_times") else 0
+        return generated(call) - call["sequences"] if _decoding_seconds(call) else 0
 
     return _rates(ranks, after_the_first, _decoding_seconds)
 

@@ -16,6 +16,7 @@ from steadybench.config.tasks import Task
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.data.batches import Feed
 from steadybench.hf.data.splits import digest, fingerprint
+from steadybench.hf.models.draft import open_draft
 from steadybench.hf.models.pretrained import Pretrained
 from steadybench.hf.models.source import Source
 from steadybench.hf.scores.drift import Drift, for_reference
@@ -60,6 +61,7 @@ class TransformersSubject(Subject):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.source: Source = locate(session.experiment.model.implementation)(session)
+        self.draft = open_draft(session)
 
     @property
     def task(self) -> Task:
@@ -69,7 +71,8 @@ class TransformersSubject(Subject):
         data = list(map(fingerprint, self.session.experiment.datasets))
         if (original := for_reference(self.session)) is not self.session:
             data.append(Pretrained(original).fingerprint())
-        return {"model_files": self.source.fingerprint()} | ({"data_files": digest(data)} if data else {})
+        files = "+".join(source.fingerprint() for source in (self.source, self.draft) if source)
+        return {"model_files": files} | ({"data_files": digest(data)} if data else {})
 
     def resolved(self) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Rank
+from steadybench.core.result import Call, Rank
 from steadybench.measure.clocks import Clock
 from steadybench.measure.meters import Absent, Meter, ResidentGrowth
 from steadybench.measure.session import Session
@@ -47,8 +47,24 @@ class Tokens(NamedTuple):
     """What one generate call made."""
 
     sequences: int
-    new_tokens: int  # of one sequence
+    new_tokens: int  # of the longest sequence
     one_by_one: bool = True  # false if a step gave several, as in speculative decoding
+    rows: Sequence[int] = ()  # the new tokens of each sequence with its end token, where some may end early
+    steps: Sequence[int] = ()  # how many came with each `mark`
+    drafted: int | None = None  # how many were proposed, in speculative decoding
+
+    def as_call(self, latency: float, marks: list[float]) -> Call:
+        call = Call(latency=latency, new_tokens=self.new_tokens, sequences=self.sequences)
+        if len(set(self.rows)) > 1:
+            call["row_tokens"] = list(self.rows)
+        if not self.one_by_one and self.steps:
+            call["steps"] = len(self.steps)
+            call |= {} if self.drafted is None else {"drafted": self.drafted}
+        if self.steps:  # beam search, and a GPU that runs ahead of the host, may take steps past the last token
+            marks = [at for at, count in zip(marks, self.steps, strict=False) for _ in range(count)][: self.new_tokens]
+        if (self.steps or self.one_by_one) and len(marks) == self.new_tokens:
+            call["token_times"] = marks
+        return call
 
 
 class Operator(TypedDict):

@@ -69,12 +69,7 @@ class Inference(TimedScenario):
         if self.engine.workload.kwargs.get("do_sample"):  # so that every round draws the same tokens
             self.session.reseed()
         latency, output = clock.time(self.call)
-        made = self.engine.count(output)
-        call = Call(latency=latency, new_tokens=made.new_tokens, sequences=made.sequences)
-        # When a step yields several tokens, no token has a time of its own.
-        if made.one_by_one and len(marks := clock.marks()) == made.new_tokens:
-            call["token_times"] = marks
-        return call
+        return self.engine.count(output).as_call(latency, clock.marks())
 
     def finish(self) -> Rank:
         record = super().finish()

@@ -12,13 +12,15 @@ from steadybench.engines.pytorch.adapters import Adapters
 from steadybench.engines.pytorch.base import MpsClock, placed
 from steadybench.engines.pytorch.bettertransformer import BetterTransformer
 from steadybench.engines.pytorch.compile import Compile
-from steadybench.engines.pytorch.generation import Cache, Decoding, Generation
+from steadybench.engines.pytorch.decoding import Decoding
+from steadybench.engines.pytorch.generation import Cache, Generation, Watch
 from steadybench.engines.pytorch.loading import Attention, DeviceMap, HubKernels, LowMemory
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
 from steadybench.engines.pytorch.parallel import DeepSpeed, TensorParallel
 from steadybench.engines.pytorch.precision import Autocast, Dtype, EvalMode, Tf32
 from steadybench.engines.pytorch.quantizers import Bnb, QuantMethod
-from steadybench.hf.models import internals
+from steadybench.engines.pytorch.speculation import Speculation
+from steadybench.hf.models import census, internals
 from steadybench.hf.subject import TransformersSubject
 from steadybench.measure.engine import Arrays, Tokens, Workload
 from steadybench.measure.session import Session
@@ -33,15 +35,17 @@ class PyTorchEngine(ModuleEngine):
         # How the model is loaded.
         *(Dtype, DeviceMap, LowMemory, Attention, Bnb, QuantMethod, TensorParallel),
         # What is done to the loaded model. Adapters wrap quantized layers, and the mode must reach theirs too.
-        *(Cache, Decoding, Adapters, HubKernels, EvalMode, BetterTransformer, DeepSpeed),
+        *(Cache, Decoding, Speculation, Adapters, HubKernels, EvalMode, BetterTransformer, DeepSpeed),
         # How it is called. Compilation is last, so that it sees the final layers.
         *(Tf32, Autocast, Compile),
     )
 
     def __init__(self, session: Session, subject: TransformersSubject, workload: Workload) -> None:
         super().__init__(session, subject, workload)
-        self.source, self.task = subject.source, subject.task
+        self.source, self.draft_source, self.task = subject.source, subject.draft, subject.task
         self.model_class = self.source.task_class
+        self.watch = Watch()
+        self.draft: Any = None  # the model that proposes tokens
 
     def outline(self, attention: str | None = None) -> Any:
         """The model's modules without their weights, for checking options before anything is loaded."""
@@ -86,11 +90,14 @@ class PyTorchEngine(ModuleEngine):
     def generate(self, mark: Callable[[], None]) -> Callable[[], Any]:
         if self.device.type == "mps" and all(notice["code"] != "waits_at_tokens" for notice in self.session.warnings):
             self.session.warn("waits_at_tokens", MpsClock.CAVEAT)
-        self._generation = Generation(self.bind(), mark, self.workload, self.source.config)
+        self._generation = Generation(self.bind(), mark, self.workload, self.source.config, self.watch)
         return self._generation
 
     def count(self, output: Any) -> Tokens:
         return self._generation.count(output)
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() + (0 if self.draft is None else census.weight_bytes(self.draft))
 
     def predict(self, inputs: Arrays) -> Arrays:
         outputs = self._bound(self.model, inputs, {})()

@@ -1,51 +1,30 @@
-"""A generate call: timing and counting its tokens, its cache, and how it decodes."""
+"""A generate call: timing and counting its tokens, and its cache."""
 
-import json
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from transformers import (
-    GenerationMixin,
-    LogitsProcessor,
-    LogitsProcessorList,
-    StoppingCriteria,
-    StoppingCriteriaList,
-    cache_utils,
-)
+import torch
+from transformers import EosTokenCriteria, StoppingCriteria, StoppingCriteriaList, StopStringCriteria, cache_utils
 
-from steadybench.config.model import PretrainedConfig
 from steadybench.core.errors import Unsupported
 from steadybench.engines.pytorch.module import Step, require
-from steadybench.hf.models import internals
 from steadybench.measure.engine import Tokens, Workload
 
 _GENERATE_LOG = logging.getLogger("transformers.generation.utils")
 _QUANTIZERS = {"quanto": ("optimum.quanto", "optimum-quanto"), "hqq": ("hqq", "hqq")}
-# They choose which token comes, or how many. The count is recorded, and the choice costs nothing.
-_FREE = (
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens"),
-    *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"),
-    *("forced_bos_token_id", "forced_eos_token_id"),
-)
-# Settings that do nothing unless one of the first is set.
-_ONLY_WITH = {
-    ("do_sample",): ("temperature", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
-    ("do_sample", "penalty_alpha"): ("top_k",),
-    ("num_beams",): ("early_stopping", "length_penalty", "num_beam_groups", "diversity_penalty", "low_memory"),
-    ("prompt_lookup_num_tokens",): ("max_matching_ngram_size",),
-    ("assistant_early_exit", "use_mtp"): (
-        *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-        *("assistant_lookbehind", "target_lookbehind"),
-    ),
-    ("return_dict_in_generate",): ("output_scores", "output_logits"),
-}
 
 
-class _TokenMarks(StoppingCriteria):
-    """A stopping rule that never stops. transformers consults it as soon as each token has been chosen.
+def stops_naturally(workload: Workload) -> bool:
+    return workload.kwargs.get("min_new_tokens") != workload.kwargs.get("max_new_tokens")
+
+
+class _StepMarks(StoppingCriteria):
+    """A stopping rule that never stops. transformers consults it as soon as each step has chosen its tokens.
 
     A streamer would copy each token to the host, which stalls a GPU, and beam search refuses one.
     """
@@ -60,52 +39,79 @@ class _TokenMarks(StoppingCriteria):
         return False
 
 
-class _PromptLength(LogitsProcessor):
-    """Sees how many tokens the decoder starts from. Whisper, BLIP and others make or change that prompt themselves."""
+@dataclass
+class Watch:
+    """What an engine has seen inside generate. It outlives the call of one batch."""
 
-    length: int | None = None
+    called: bool = False
+    drafts: list[tuple[int, int]] = field(default_factory=list)  # proposed and accepted, by step of the last call
+    endings: StoppingCriteriaList = field(default_factory=StoppingCriteriaList)  # by which a row ends before others
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        if self.length is None:
-            self.length = input_ids.shape[-1]
-        return scores
+    def see_draft(self, proposed: int, accepted: int) -> None:
+        self.drafts.append((proposed, accepted))
+
+    def see_rules(self, rules: list[Any]) -> None:
+        self.endings[:] = [rule for rule in rules if isinstance(rule, EosTokenCriteria | StopStringCriteria)]
 
 
 class Generation:
-    """A generate call that marks each token, and can tell afterwards how many it made."""
+    """A generate call that marks each step, and can tell afterwards what it made."""
 
-    def __init__(self, call: Callable[..., Any], mark: Callable[[], None], workload: Workload, config: Any) -> None:
-        self._marks = _TokenMarks(mark)
+    def __init__(
+        self,
+        call: Callable[..., Any],
+        mark: Callable[[], None],
+        workload: Workload,
+        config: Any,
+        watch: Watch | None = None,
+    ) -> None:
+        self._marks = _StepMarks(mark)
         self._generate = partial(call, stopping_criteria=StoppingCriteriaList([self._marks]))
-        self._processors = workload.kwargs.get("logits_processor") or []
-        self._called = False
+        self._watch = watch or Watch()
+        self._stops_naturally = stops_naturally(workload)
         prompt = workload.inputs.get("input_ids")
-        # Stands only for a generate of the model's own that consults no logits processor.
         self._prompt_length = 1 if config.is_encoder_decoder or prompt is None else prompt.shape[-1]
+        # Whisper, BLIP and others make or change the decoder's prompt themselves.
+        is_text = prompt is not None and not config.is_encoder_decoder and "pixel_values" not in workload.inputs
+        self._prompt_is_kept = is_text and not workload.kwargs.get("token_healing")
 
     def __call__(self, **kwargs: Any) -> Any:
         self._marks.lengths.clear()
-        if not self._called:
-            return self._first()
+        self._watch.drafts.clear()
         # generate repeats its advice in every call. The first call has logged it, and writing it would be timed.
-        before, _GENERATE_LOG.disabled = _GENERATE_LOG.disabled, True
+        before, _GENERATE_LOG.disabled = _GENERATE_LOG.disabled, _GENERATE_LOG.disabled or self._watch.called
+        self._watch.called = True
         try:
             return self._generate(**kwargs)
         finally:
             _GENERATE_LOG.disabled = before
 
-    def _first(self) -> Any:
-        probe = _PromptLength()
-        output = self._generate(logits_processor=LogitsProcessorList([probe, *self._processors]))
-        self._called = True
-        if probe.length is not None:
-            self._prompt_length = probe.length
-        return output
-
     def count(self, output: Any) -> Tokens:
-        sequences, length = (output["sequences"] if isinstance(output, dict) else output).shape
-        one_by_one = self._marks.lengths == list(range(self._prompt_length + 1, length + 1))
-        return Tokens(sequences, length - self._prompt_length, one_by_one)
+        sequences = output["sequences"] if isinstance(output, dict) else output
+        marked, drafts, start = self._marks.lengths, self._watch.drafts, self._prompt_length
+        if marked and not self._prompt_is_kept:
+            start = marked[0] - 1 - (drafts[0][1] if drafts else 0)
+        steps = [after - before for before, after in pairwise([start, *marked])]
+        return Tokens(
+            sequences=len(sequences),
+            new_tokens=sequences.shape[-1] - start,
+            one_by_one=set(steps) == {1} and not drafts,
+            rows=self._row_lengths(sequences, start) if self._stops_naturally else (),
+            steps=steps if min(steps, default=0) > 0 else (),  # Whisper may start again, at another temperature
+            drafted=sum(proposed for proposed, _ in drafts) if drafts else None,
+        )
+
+    def _row_lengths(self, sequences: Any, start: int) -> list[int]:
+        """By the call's own stopping rules, since what follows a row's end may be any token, the end token too."""
+        rows, length = sequences.shape
+        if rows == 1:
+            return [length - start]
+        going = torch.ones(rows, dtype=torch.bool, device=sequences.device)
+        counts = going.long()
+        for end in range(start + 1, length):
+            going &= ~self._watch.endings(sequences[:, :end], None)
+            counts += going
+        return counts.tolist()
 
 
 def _kind(cache: Any) -> str:
@@ -169,47 +175,3 @@ class Cache(Step):
                 f"use_cache=false decided that; remove {self.key} or the cause.",
             )
         return {"cache": self._seen}
-
-
-def _changing_the_work(settings: dict[str, Any]) -> dict[str, Any]:
-    """Any setting that is not known to be idle counts, so that one which transformers adds later is shown."""
-    on = {key: value for key, value in settings.items() if key == "use_cache" or value not in (False, [], "dynamic")}
-    idle = {name for switches, names in _ONLY_WITH.items() if not on.keys() & switches for name in names}
-    idle |= {*_FREE, "return_dict_in_generate", *(["guidance_scale"] if on.get("guidance_scale") == 1 else ())}
-    plain: dict[str, Any] = json.loads(json.dumps({k: v for k, v in on.items() if k not in idle}, default=str))
-    return plain
-
-
-class Decoding(Step):
-    """The call's arguments decide how generate decodes, and where they are silent, the checkpoint does."""
-
-    def effective(self, model: Any) -> dict[str, Any]:
-        workload = self.engine.workload
-        if workload.method != "generate" or not isinstance(self.engine.stepping, GenerationMixin):
-            return {}
-        settings = _changing_the_work(internals.generation_settings(self.engine.stepping, workload.kwargs))
-        if self.engine.source.checkpoint:
-            self._tell_who_chose(settings)
-        return {"use_cache": settings.pop("use_cache", True), "decoding": settings}
-
-    def _tell_who_chose(self, settings: dict[str, Any]) -> None:
-        asked = {*self.engine.workload.kwargs, *self.config.changed("cache_implementation")}
-        model = self.session.experiment.model
-        of_model = (model.overrides if isinstance(model, PretrainedConfig) else {}) | self.config.model_kwargs
-        if "use_cache" in of_model and "use_cache" not in asked:
-            asked.add("use_cache")
-            if (used := settings.get("use_cache", True)) != of_model["use_cache"]:
-                self.session.warn(
-                    "option_ignored",
-                    "generate goes by this checkpoint's generation config, and not by use_cache in its config. "
-                    f"Set scenario.generate_kwargs.use_cache={json.dumps(not used)}.",
-                )
-        if chosen := {key: value for key, value in settings.items() if key not in asked}:
-            found = ", ".join(f"{key}={json.dumps(value)[:40]}" for key, value in chosen.items())
-            plain = internals.generation_defaults()
-            undo = " ".join(f"scenario.generate_kwargs.{key}={json.dumps(plain[key])}" for key in chosen)
-            self.session.warn(
-                "checkpoint_decoding",
-                f"The checkpoint's own generation settings change the work: {found}. To measure plain decoding, add "
-                f"{undo}. To keep a setting without this warning, give its value there.",
-            )

@@ -194,6 +194,8 @@ def _obstacle(record: Rank) -> str | None:
         return "the work inside DeepSpeed's own kernels cannot be counted"
     if effective.get("offloaded_parameters"):
         return "part of the model is offloaded, so a call's time goes into fetching it"
+    if "steps" in record["first_call"]:
+        return "speculative decoding checks a varying number of tokens in each step, the first one too"
     if record["method"] == "generate" and not record["calls"][0].get("token_times"):
         return "this way of generating does not yield tokens one at a time"
     return None
