@@ -23,6 +23,7 @@ class KnownConfig(PreTrainedConfig):
             "max_position_embeddings": 256,
             "prefill_seconds": 0.0,
             "token_seconds": 0.0,
+            "position_seconds": 0.0,  # added to a prefill for each of its positions, padding too
             "cold_seconds": 0.0,  # added to the first forward of the process
             "spike_mib": 0,  # held briefly in each prefill
             "ballast_mib": 0,  # held as a buffer
@@ -73,6 +74,7 @@ class KnownForCausalLM(PreTrainedModel, GenerationMixin):
         end = time.perf_counter()
         if input_ids.shape[1] > 1:
             end += config.prefill_seconds + (0 if self.prefills else config.cold_seconds)
+            end += config.position_seconds * input_ids.numel()
             self._on_prompt(input_ids)
         else:
             end += config.token_seconds

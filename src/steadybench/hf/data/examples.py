@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.evaluation import KINDS
@@ -138,8 +137,7 @@ class Examples:
             session.note(f"backend.processor_kwargs.{key}", "real text is cut by scenario.max_length")
         self.tokens: Tokens | None = None
         if self.task == "image-classification":
-            whole = self.processors.whole()
-            self._image_processor = whole.image_processor if isinstance(whole, transformers.ProcessorMixin) else whole
+            self._image_processor = self.processors.for_images()
         else:
             self.tokens = Tokens(self.processors, source, length, stride)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import transformers
 from jinja2 import TemplateError
 
 from steadybench.config.scenario import InferenceConfig, InputShapes
@@ -40,10 +39,6 @@ class ModelFeed(Feed):
 
     def _others(self, rows: int, *names: str) -> Inputs:
         return {name: self._drawn[name][:rows] for name in names if name in self._drawn}
-
-    def _processor(self, part: str) -> Any:
-        whole = self.maker.processors.whole()
-        return getattr(whole, part) if isinstance(whole, transformers.ProcessorMixin) else whole
 
     def _taken(self, made: Any) -> Inputs:
         return {name: np.ascontiguousarray(value.numpy()) for name, value in made.items() if self.maker.takes(name)}
@@ -118,7 +113,7 @@ class Texts(ModelFeed):
 class Images(ModelFeed):
     def __init__(self, rows: Rows, maker: InputMaker, drawn: Inputs) -> None:
         super().__init__(rows, maker, drawn)
-        self._images = self._processor("image_processor")
+        self._images = maker.processors.for_images()
 
     def collate(self, indices: Sequence[int]) -> Inputs:
         made = self._images(images=list(map(self.rows.image, indices)), return_tensors="pt")
@@ -130,7 +125,7 @@ class Clips(ModelFeed):
 
     def __init__(self, rows: Rows, maker: InputMaker, drawn: Inputs) -> None:
         super().__init__(rows, maker, drawn)
-        self._extractor = self._processor("feature_extractor")
+        self._extractor = maker.processors.whole("AutoFeatureExtractor")
         self._rate = self._extractor.sampling_rate
         if maker.config.model_type in ("whisper", "audio-spectrogram-transformer"):
             self.window = maker.shapes["audio_seconds"]

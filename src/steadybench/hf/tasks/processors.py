@@ -82,7 +82,7 @@ class Processors:
             )
             return None
 
-    def whole(self) -> Any:
+    def whole(self, auto: str = "AutoProcessor") -> Any:
         """The processor itself, for a model whose inputs cannot be worked out from its config."""
         need = f"These inputs of a {self._source.config.model_type} model can be made only by its processor."
         if not self._find(_SETTINGS_FILES):
@@ -90,9 +90,13 @@ class Processors:
         self._used_keys.update(self._kwargs)
         try:
             with offline_if(self._files.trouble):
-                return transformers.AutoProcessor.from_pretrained(self._files.name, **self._loader | self._kwargs)
+                return getattr(transformers, auto).from_pretrained(self._files.name, **self._loader | self._kwargs)
         except Exception as error:
             raise Unsupported(f"{need} {self._problem('processor', error)}") from error
+
+    def for_images(self) -> Any:
+        whole = self.whole()
+        return whole.image_processor if isinstance(whole, transformers.ProcessorMixin) else whole
 
     def _problem(self, noun: str, error: Exception) -> str:
         cause = " ".join(str(error).split())[:300].rstrip(".")
