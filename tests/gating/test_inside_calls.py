@@ -47,5 +47,5 @@ def test_sides_go_through_their_calls_side_by_side_and_give_more_first_tokens(be
     assert [len(burst) for burst in new["first_tokens"]] == [3] * 4 and min(map(min, new["first_tokens"])) >= 0.012
     assert not cut["sides"]["baseline"]["ranks"][0]["calls"] and cut["sides"]["baseline"]["first_tokens"]
     pids = [json.loads(line)["pid"] for line in journal.read_text().splitlines()]
-    last = [pid for pid in pids if pid in list(dict.fromkeys(pids))[:2]][-2 * len(calls) :]
+    last = pids[2 * (3 + 4 * 3) :][: 2 * len(calls)]  # after each side's warm-up and first tokens
     assert all(one != other for one, other in zip(last[::2], last[1::2], strict=True))  # each call beside its rival
