@@ -38,9 +38,10 @@ def work_of(result: Result) -> Hashable:
 
     Of the user's own code only a module's batch size is known, so its other arguments count as ways to do one job.
     """
-    ran = [result.effective.get(key) for key in ("method", "input_shapes", "new_tokens", "inputs")]
+    ran = [result.effective.get(key) for key in ("method", "input_shapes", "new_tokens")]
+    rows = {key: value for key, value in result.effective.get("inputs", {}).items() if key != "examples"}
     sequences = next((rank["first_call"].get("sequences") for t in result.trials for rank in t["ranks"]), None)
-    return sys.intern(json.dumps([*ran, sequences, result.settings.get("scenario.inputs")], sort_keys=True))
+    return sys.intern(json.dumps([*ran, sequences, rows], sort_keys=True))
 
 
 class Figure(NamedTuple):

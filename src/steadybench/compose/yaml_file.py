@@ -34,7 +34,7 @@ _TEXT = re.compile(
     r"model|processor|(.*_)?(name|revision|(?<!per_)token|(sub)?dir|path|subfolder|variant|text|prompt|modules)"
 )
 _VARIABLES = ("env", "env_set")
-_READ_FROM = re.compile(r"model|processor|path|python|.*_(path|files?|data)")
+_READ_FROM = re.compile(r"model|processor|path|python|inputs|adapter|draft_model|drift_reference|.*_(path|files?|data)")
 _NUMBERS = (f"{_TAG}int", f"{_TAG}float")
 
 

@@ -30,6 +30,7 @@ class Estimate:
     """Bytes are those of one rank."""
 
     device: str | None = None  # cpu, cuda or mps
+    quantization: str | None = None  # that of a checkpoint which is quantized already
     parameters: int | None = None
     weights: int | None = None
     cache: int | None = None

@@ -55,7 +55,9 @@ def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
     table = Table(["#", *short_names(keys), *figures, "state"], "r" + "l" * len(keys) + "rrrl"[: len(figures)] + "l")
     for number, row in enumerate(rows, 1):
         cells = _cells(*sizes[number]) if number in sizes else [""] * len(figures)
-        table.rows.append([str(number), *(setting_text(row.setting(key)) for key in keys), *cells, row.status])
+        stored = {"quantization.name": sizes[number][0].quantization} if number in sizes else {}
+        settings = (stored.get(key) or setting_text(row.setting(key)) for key in keys)
+        table.rows.append([str(number), *settings, *cells, row.status])
         if number in sizes and (style := _STYLES.get(sizes[number][1].verdict)):
             table.styles[number - 1] = style
     folders = ", ".join(map(str, checked.folders))

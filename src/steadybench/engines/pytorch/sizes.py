@@ -117,7 +117,9 @@ class Sizes:
             raise Unavailable("it is a ready ONNX file, which has no config of its own to read")
         # Another engine runs a float32 copy of the plain model.
         self.options = spec if isinstance(spec, PyTorchConfig) else PyTorchConfig(torch_dtype="float32")
-        memo = self._memo = models.get([asdict(session.experiment.model), spec.model_kwargs, spec.task], Memo)
+        memo = self._memo = models.get(
+            [asdict(session.experiment.model), spec.model_kwargs, spec.task, spec.adapter], Memo
+        )
         self._subject = memo.get("subject", lambda: TransformersSubject(session))
         self._first = memo.get("engine", self._engine)  # that of the model's first point
         self.source, self.task = self._first.source, self._first.task
@@ -143,7 +145,9 @@ class Sizes:
         """Of one rank. Tied weights count once."""
         quantization, method = self._quantization, self.options.quantization_config.get("quant_method")
         if internals.stored_method(self.source.config):
-            raise Unavailable("the checkpoint is quantized already")
+            if size := self._memo.get("stored", self.source.stored_bytes):
+                return size
+            raise Unavailable("the checkpoint is quantized, and its weight files are not at hand")
         if not isinstance(quantization, BnbConfig | NoQuantization):
             raise Unavailable(f"quantization={quantization.name} chooses its layers as it runs")
         if method and not isinstance(quantization, BnbConfig):
@@ -251,7 +255,12 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
     answer["cache_on_host"] = str(sizes.options.cache_implementation).startswith("offloaded")
     if not (sizes.knows_dtype or experiment.model.random_because(experiment)):
         answer["caveats"].append("The model's config names no dtype, so float32 is assumed. Set backend.torch_dtype.")
-    if sizes.options.peft_type:
+    if stored := internals.stored_format(sizes.source.config):
+        answer["quantization"] = stored
+        answer["caveats"].append(
+            f"The checkpoint is quantized already, with {stored}. Its weights are its files' size."
+        )
+    if sizes.options.peft_type or (sizes.source.adapter and not experiment.backend.merge_adapter):
         answer["caveats"].append("The figures leave out what the adapter adds.")
     for name, figure in (("weights", sizes.weight_bytes), ("cache", sizes.cache_bytes)):
         try:
