@@ -134,6 +134,12 @@ def test_what_cannot_work_is_refused_before_the_load(refusal, llama, bert, t5, o
     assert re.search(words, refusal(llama, *(text.format(llama=llama, bert=bert, t5=t5) for text in overrides)))
 
 
+def test_lookup_runs_in_a_static_cache_that_has_room(start, refusal, llama):
+    static = (LOOKUP, "backend.cache_implementation=static", "scenario.new_tokens=40")
+    assert "Set scenario.generate_kwargs.max_cache_len" in refusal(llama, *static)
+    assert start(llama, *static, "scenario.generate_kwargs.max_cache_len=58").first_call["new_tokens"] == 40
+
+
 def test_a_draft_that_fails_is_named(start, llama, tmp_path):
     with pytest.raises(PointFailure, match=r"backend\.draft_model: .*config\.json"):
         start(llama, f"backend.draft_model={tmp_path}")

@@ -59,6 +59,12 @@ class Speculation(Step):
                 raise Unsupported(f"{self._way} works on one sequence at a time, and {key} is {number}. Set {key}=1.")
         if (self.engine.source.generation_settings | workload.kwargs).get("use_cache") is False:
             raise Unsupported(f"{self._way} needs a cache, and use_cache is false. Set {_KEY}.use_cache=true.")
+        cache = self.config.cache_implementation or workload.kwargs.get("cache_implementation") or ""
+        if self.config.prompt_lookup and cache.endswith("static") and "max_cache_len" not in workload.kwargs:
+            raise Unsupported(
+                f"backend.prompt_lookup may propose tokens past the end of a static cache. Set {_KEY}.max_cache_len to "
+                "the longest prompt, the new tokens and the proposed ones together, or use a dynamic cache."
+            )
         if self.config.draft_model and self.config.splits_model:
             raise Unsupported("backend.draft_model cannot serve a model that is split over ranks. Remove it.")
 
