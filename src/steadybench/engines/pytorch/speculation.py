@@ -88,6 +88,8 @@ class Speculation(Step):
             if not (draft.task.generates and draft.task_class.can_generate()):
                 raise Unsupported(f"{draft.name} is a {draft.task.name} model. Name one that generates.")
             draft.fetch()
+            if draft.adapter:
+                draft.adapter.prepare(merge=True)
         self._tokenizers = {}
         own, its = (part.task_config.get_text_config().vocab_size for part in (source, draft))
         if own != its:  # the proposals then go through text
@@ -122,7 +124,7 @@ class Speculation(Step):
     def _load_draft(self, source: Pretrained) -> Any:
         loader = {"dtype": self.engine.base.dtype, "device_map": {"": self.engine.devices()[0]}}
         with about_the_draft():
-            draft = source.instantiate(source.task_class, **loader).eval()
+            draft = source.as_shipped(merge=True, **loader).eval()
         set_aside(vars(draft.generation_config), "min_length", "min_new_tokens")
         return draft
 
@@ -134,7 +136,7 @@ class Speculation(Step):
         tokens, schedule, confidence = map((internals.generation_defaults() | saved).get, _OF_THE_DRAFT)
         return {
             "draft": {
-                "model": self._source.name,
+                "model": self.config.draft_model,
                 "parameters": census.parameter_count(draft),
                 "weight_bytes": census.weight_bytes(draft),
                 "same_vocabulary": not self._tokenizers,
