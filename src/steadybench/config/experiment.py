@@ -14,6 +14,7 @@ from steadybench.config import custom, evaluation, llama, onnx, starcoder2, torc
 from steadybench.config.backend import BackendConfig
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
+from steadybench.config.libraries import PIPELINE, check_library
 from steadybench.config.model import ModelConfig, PretrainedConfig
 from steadybench.config.optimum_benchmark import translate
 from steadybench.config.pytorch import PyTorchConfig
@@ -128,6 +129,7 @@ class Experiment(Section):
             yield from group.resolve()
         for name in ("backend", "quantization", "scenario", "launcher"):
             yield from getattr(self, name).resolve_with(self)
+        check_library(self)
 
     @property
     def folder(self) -> Path:
@@ -167,7 +169,8 @@ class Experiment(Section):
     def point(self) -> str:
         """A name that the same settings always give, fit for a folder: a readable part, then a hash."""
         settings = self.settings()
-        if os.path.isfile(os.path.join(model := settings.get("model.name_or_path", ""), "config.json")) and model:
+        model = settings.get("model.name_or_path", "")
+        if model and any(os.path.isfile(os.path.join(model, name)) for name in ("config.json", PIPELINE)):
             settings["model.name_or_path"] = os.path.abspath(model)  # one folder is one model, however it is reached
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
         model = settings.get("model.name_or_path") or settings.get("model.factory") or self.model.name

@@ -97,6 +97,8 @@ TASKS = (
     ),
     Task("feature-extraction", "AutoModelForTextEncoding", "text.tokens"),  # an encoder saved without its decoder
 )
+# Those of diffusers, where the pipeline's class decides which it is.
+PIPELINE_TASKS = ("text-to-image", "image-to-image", "inpainting", "unconditional-image-generation")
 
 
 def task_name(value: str) -> str:
@@ -104,7 +106,9 @@ def task_name(value: str) -> str:
     spelled = value.lower().replace("_", "-")
     if spelled.startswith("translation-"):  # such as translation_en_to_de
         spelled = "translation"
+    if spelled in PIPELINE_TASKS:
+        return spelled
     for task in TASKS:
         if spelled in (task.name, *task.aliases):
             return task.name
-    raise ValueError(suggest(value, sorted({task.name for task in TASKS})))
+    raise ValueError(suggest(value, sorted({*(task.name for task in TASKS), *PIPELINE_TASKS})))

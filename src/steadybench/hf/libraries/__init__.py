@@ -1,0 +1,1 @@
+"""Models that sentence-transformers, timm or diffusers ship. `choice.py` tells which library one is run as."""
