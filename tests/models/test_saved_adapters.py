@@ -37,6 +37,10 @@ def gives(scenario, model):
     return torch.allclose(outputs(scenario), adapters.logits(model, scenario), atol=1e-4)
 
 
+def divergence(scenario):
+    return scenario.engine.subject.drift(scenario.engine.workload, scenario.config)(scenario.engine)["scores"]["kl"]
+
+
 def edited(folder, place, **changes):
     copy = shutil.copytree(folder, place, dirs_exist_ok=True)
     settings = json.loads((copy / "adapter_config.json").read_text())
@@ -224,8 +228,20 @@ def test_the_reference_for_drift_has_it_and_follows_its_files(start, llama, tmp_
     for seed in (0, 1):
         adapters.trained(llama, seed=seed).save_pretrained(zoo.save_tokenizer(tmp_path / "a"))
         scenario = start(*words, f"scenario.drift_data={tmp_path}/text.txt", MERGE)
-        scores = scenario.engine.subject.drift(scenario.engine.workload, scenario.config)(scenario.engine)["scores"]
-        assert scores["kl"] < 1e-8
+        assert divergence(scenario) < 1e-8
+
+
+@pytest.mark.slow
+def test_on_a_quantized_checkpoint_the_reference_is_the_original_with_the_adapter(start, llama, lora, tmp_path):
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    transformers.LlamaForCausalLM.from_pretrained(llama, quantization_config=nf4).save_pretrained(tmp_path / "nf4")
+    adapter = zoo.save_tokenizer(edited(lora[0], tmp_path / "adapter", base_model_name_or_path=str(tmp_path / "nf4")))
+    words = (FORWARD, f"backend.adapter={adapter}", "scenario.drift=true")
+    saved = divergence(start(*words, f"scenario.drift_reference={llama}"))
+    on_loading = start(
+        *words, f"backend.model={llama}", "quantization=bnb_nf4", "quantization.bnb_4bit_compute_dtype=fp32"
+    )
+    assert saved == pytest.approx(divergence(on_loading), rel=0.05)
 
 
 @pytest.mark.slow

@@ -130,7 +130,7 @@ def test_a_file_that_is_no_model_is_named(ort, tmp_path):
         (["scenario.method=generate"], "cannot generate"),
         (["backend.model_kwargs.attn_implementation=sdpa"], "eager attention"),
         (["backend.device=cuda", "quantization=onnx_dynamic"], "CPU alone"),
-        (["backend.opset=10", "quantization=onnx_dynamic"], "lacks the int8 operators"),
+        (["backend.opset=10", "quantization=onnx_dynamic"], "no int8 operators"),
         (["quantization=bnb_nf4"], "backend=pytorch"),
         (["quantization=onnx_dynamic", "quantization.operators_to_quantize=[Add]"], "nothing would be quantized"),
         (["quantization=onnx_dynamic", "quantization.operators_to_quantize=[Matmull]"], "MatMul"),

@@ -84,7 +84,7 @@ class OnnxRuntimeConfig(BackendConfig):
                 "or give a file of your own as backend.onnx_file."
             )
         if self.device == "mps":
-            raise Unsupported("backend=onnxruntime does not run on backend.device=mps. Use cpu or cuda.")
+            raise Unsupported("backend=onnxruntime does not run on backend.device=mps. Use backend.device=cpu.")
         yield from super().resolve()
 
     def resolve_with(self, experiment: "Experiment") -> Notices:
@@ -100,7 +100,7 @@ class OnnxRuntimeConfig(BackendConfig):
                 raise Unsupported(CPU_ONLY)
             if self.opset < QUANTIZED_OPSET and not self.onnx_file:
                 raise Unsupported(
-                    f"backend.opset={self.opset} lacks the int8 operators. Use {QUANTIZED_OPSET} or later."
+                    f"backend.opset={self.opset} has no int8 operators. Use backend.opset={QUANTIZED_OPSET} or later."
                 )
         kwargs = calls.forward_kwargs
         if kwargs and self.onnx_file:
@@ -122,8 +122,9 @@ class OnnxRuntimeConfig(BackendConfig):
         if not self.onnx_file:
             return
         if not isinstance(model, PretrainedConfig) or model.overrides:
-            key = "model.overrides" if isinstance(model, PretrainedConfig) else f"model={model.name}"
-            raise Unsupported(f"{key} cannot change the ready file {self.onnx_file}. Remove one of them.")
+            is_checkpoint = isinstance(model, PretrainedConfig)
+            key, step = ("model.overrides", "it") if is_checkpoint else (f"model={model.name}", "backend.onnx_file")
+            raise Unsupported(f"{key} cannot change the ready file {self.onnx_file}. Remove {step}.")
         for key in self.changed("adapter", "merge_adapter", "no_weights"):
             raise Unsupported(f"backend.{key} cannot change the ready file {self.onnx_file}. Remove it.")
         alone = self.model == self.onnx_file  # with no config near it, the file alone says what its inputs are

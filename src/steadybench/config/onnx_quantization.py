@@ -164,7 +164,7 @@ class OnnxStatic(OnnxQuantization):
             )
         if not dataset.calibration_split:
             raise Unsupported(
-                f"quantization=onnx_static needs {dataset.prefix}calibration_split, the split to calibrate on. "
+                f"quantization=onnx_static needs {dataset.prefix}calibration_split, the split to calibrate on. Set it. "
                 "One file is the split train, and a slice such as train[:100] works."
             )
         yield from self.dataset.unused("eval_split", "ref_keys", because="calibration scores nothing")

@@ -31,7 +31,7 @@ _COMPILE_ARGUMENTS: dict[str, Any] = {
 # Loader arguments that mean the same as a key here. The rules and the labels need them in one place.
 _FROM_MODEL_KWARGS = ("attn_implementation", "_attn_implementation", "cache_implementation", "low_cpu_mem_usage")
 # Splitting replaces or wraps the layers that these keys place, replace or wrap themselves.
-_CANNOT_BE_SPLIT = ("device_map", "to_bettertransformer", "peft_type", "quantization_config", "quantization_scheme")
+_CANNOT_BE_SPLIT = ("device_map", "to_bettertransformer", "peft_type")
 
 
 def _engine_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -156,12 +156,13 @@ class PyTorchConfig(BackendConfig):
         return bool(self.model_kwargs.get("use_kernels", self.use_kernels))
 
     def quantized_by(self, experiment: "Experiment") -> str:
-        """The settings that ask for a quantization, as the user wrote them."""
+        """The settings that ask for a quantization, as the user wrote them; empty if none does."""
         asked = experiment.asked.get("backend", {})
         keys = [f"backend.{key}" for key in ("quantization_scheme", "quantization_config") if asked.get(key)]
         if self.quantization_config:
             return " and ".join(keys) or "backend.model_kwargs"
-        return f"quantization={experiment.quantization.name}"
+        group = experiment.quantization
+        return "" if isinstance(group, NoQuantization) else f"quantization={group.name}"
 
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
         quantizes = isinstance(experiment.quantization, BnbConfig)
@@ -228,10 +229,8 @@ class PyTorchConfig(BackendConfig):
             raise Unsupported("backend.tp_plan and backend.deepspeed_inference would both split the model. Keep one.")
         key = "backend.tp_plan" if self.tp_plan else "backend.deepspeed_inference"
         clashes = [f"backend.{name}" for name in self.changed(*_CANNOT_BE_SPLIT)]
-        if not isinstance(experiment.quantization, NoQuantization):
-            clashes.append(f"quantization={experiment.quantization.name}")
-        if clashes:
-            raise Unsupported(f"{key} cannot be combined with {clashes[0]}. Remove one of them.")
+        if clash := next(iter(clashes), self.quantized_by(experiment)):
+            raise Unsupported(f"{key} cannot be combined with {clash}. Remove {key}, or remove {clash}.")
         if self.device == "mps":
             raise Unsupported(f"{key} does not run on backend.device=mps. Use backend.device=cpu.")
         if self.tp_plan and experiment.launcher.world_size < 2:
@@ -246,21 +245,25 @@ class PyTorchConfig(BackendConfig):
             )
 
     def _refuse_with_bettertransformer(self, experiment: "Experiment") -> None:
-        plain = "the fused layers read whole, plain weights"
+        plain, quantized_by = "the fused layers read whole, plain weights", self.quantized_by(experiment)
+        given = experiment.asked.get("backend", {}).get("model_kwargs") or {}
+        attention = next(
+            (f"backend.model_kwargs.{key}" for key in given if "attn" in key), "backend.attn_implementation"
+        )
         for is_set, key, why in (
             (
                 self.attn_implementation not in (None, "eager"),
-                f"backend.attn_implementation={self.attn_implementation}",
+                f"{attention}={self.attn_implementation}",
                 "it needs eager attention",
             ),
             (self.torch_compile, "backend.torch_compile", "the fused layers' nested tensors cannot be compiled"),
             (self.autocast_enabled, "backend.autocast_enabled", "the fused layers do not run under autocast"),
             (not self.eval_mode, "backend.eval_mode=false", "the fused layers have no dropout"),
             (self.peft_type, "backend.peft_type", plain),
-            (self.quantization_config, "backend.quantization_config", plain),
-            (experiment.quantization.name != "none", f"quantization={experiment.quantization.name}", plain),
+            (quantized_by, quantized_by, plain),
             (self.tp_plan, "backend.tp_plan", plain),
             (self.deepspeed_inference, "backend.deepspeed_inference", plain),
         ):
             if is_set:
-                raise Unsupported(f"backend.to_bettertransformer cannot go with {key}: {why}. Remove one of them.")
+                own = "backend.to_bettertransformer"
+                raise Unsupported(f"{own} cannot go with {key}: {why}. Remove {own}, or remove {key}.")

@@ -79,11 +79,7 @@ class BnbConfig(QuantizationConfig):
     dtype_is_chosen = False  # by the user, and not by the default
 
     def resolve(self) -> Notices:
-        if self.load_in_8bit == self.load_in_4bit:
-            raise Unsupported(
-                "Exactly one of quantization.load_in_8bit and quantization.load_in_4bit must be true. "
-                "The ready choices set them: quantization=bnb_8bit, bnb_4bit, bnb_nf4 or none."
-            )
+        self.require_one_width(self.prefix)
         target = "int8" if self.load_in_8bit else "int4"
         if self.target_dtype not in (None, target):
             raise Unsupported(f"quantization.target_dtype is derived, and is {target} here. Remove it.")
@@ -93,6 +89,15 @@ class BnbConfig(QuantizationConfig):
         else:
             keys = [key for key in self.key_names() if key.startswith("bnb_4bit_")]
             yield from self.unused(*keys, because="it is for 4-bit, and this is 8-bit")
+
+    def require_one_width(self, prefix: str) -> None:
+        """`prefix` is where the user wrote the keys."""
+        if self.load_in_8bit == self.load_in_4bit:
+            value = str(not self.load_in_8bit).lower()
+            raise Unsupported(
+                f"Exactly one of {prefix}load_in_8bit and {prefix}load_in_4bit must be true. "
+                f"Set {prefix}load_in_8bit={value}, or {prefix}load_in_4bit={value}."
+            )
 
     def adopt_dtype(self, backend_dtype: str | None) -> None:
         """Settle the dtype of what stays unquantized."""
@@ -115,10 +120,12 @@ def resolve_map(experiment: "Experiment", settings: dict[str, Any], scheme: str 
     if not (settings or scheme):
         return
     if not isinstance(experiment.quantization, NoQuantization):
+        keys = " and ".join(
+            ["backend.quantization_scheme"] * bool(scheme) + ["backend.quantization_config"] * bool(settings)
+        )
         raise Unsupported(
-            f"backend.quantization_{'config' if settings else 'scheme'} and "
-            f"quantization={experiment.quantization.name} both choose the quantization. Keep one: remove the key, or "
-            "use quantization=none."
+            f"{keys} and quantization={experiment.quantization.name} both choose the quantization. "
+            f"Remove {keys}, or use quantization=none."
         )
     named = settings.get("quant_method")
     if scheme:
@@ -133,13 +140,17 @@ def resolve_map(experiment: "Experiment", settings: dict[str, Any], scheme: str 
             f"Use backend.quantization_config.quant_method={_method(scheme)}.",
         }
     elif not named and not settings.keys() & {"load_in_4bit", "load_in_8bit"}:
-        raise Unsupported("backend.quantization_config names no method. Add quant_method: bitsandbytes, torchao, …")
+        raise Unsupported(
+            "backend.quantization_config names no method. "
+            "Add backend.quantization_config.quant_method=torchao, or another that transformers knows."
+        )
     settings["quant_method"] = _method(named or scheme or BITSANDBYTES)
     if settings["quant_method"] != BITSANDBYTES:
         return
     values = {_RENAMED.get(key, key): value for key, value in settings.items() if key != "quant_method"}
     try:
         group = experiment.quantization = BnbConfig.of_keys(values)
+        group.require_one_width("backend.quantization_config.")
         yield from group.resolve()
     except ConfigError as error:
         raise type(error)(f"backend.quantization_config is read as the quantization group. {error}") from None
