@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from steadybench.config.libraries import LIBRARIES
 from steadybench.config.model import PretrainedConfig, checkpoint_of
 from steadybench.config.schema import Group, Notices, Role, count, option
 from steadybench.config.tasks import task_name
@@ -101,7 +102,11 @@ class BackendConfig(Group):
     merge_adapter: bool = option(False, "Fold a saved adapter into the model's weights, so that a call costs no more.")
     task: str | None = option(None, "The task, by its hub name. Inferred from the model's files.", task_name)
     processor: str | None = option(None, "Where the tokenizer or processor comes from. The model's own by default.")
-    library: str | None = option(None, "The library of the model. Only `transformers`.", one_of("transformers"))
+    library: str | None = option(
+        None,
+        "`transformers`, `sentence-transformers`, `timm` or `diffusers`; see [how it is found](pipelines.md).",
+        lambda name: one_of(*LIBRARIES)(name.replace("_", "-")),
+    )
     model_type: str | None = option(None, "Read from the model. If set, a model of another type is refused.")
     version: str | None = option(
         None, "The backend library's installed version. If set, another is refused.", role=Role.PLACE

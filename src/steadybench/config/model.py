@@ -60,7 +60,7 @@ class ModelConfig(Group):
     subject: ClassVar[str] = "steadybench.hf.subject.TransformersSubject"
     estimator: ClassVar[str | None] = "steadybench.engines.pytorch.sizes.estimate"  # the job of `bench plan`
     libraries: ClassVar[tuple[str, ...]] = (  # what all its points need, in any engine
-        "steadybench.hf.subject",
+        "steadybench.hf.libraries.choice",
         "transformers.modeling_utils",
         "transformers.modeling_layers",
         "transformers.generation.utils",
@@ -88,7 +88,8 @@ class ModelConfig(Group):
 class PretrainedConfig(ModelConfig):
     """A checkpoint from the Hugging Face Hub or from a folder."""
 
-    implementation = "steadybench.hf.models.pretrained.Pretrained"
+    implementation = "steadybench.hf.libraries.choice.source_of"
+    subject: ClassVar[str] = "steadybench.hf.libraries.choice.subject_of"
 
     _target_: str = "steadybench.config.model.PretrainedConfig"
     name: str = "pretrained"

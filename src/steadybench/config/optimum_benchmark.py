@@ -131,6 +131,8 @@ def _keys(data: dict[str, Any]) -> Notices:
         parent, _, last = key.rpartition(".")
         if last in map_at(data, parent):
             raise ConfigError(f"Unknown key {key}. It is from an older optimum-benchmark: rename it to {newer}.", key)
+    if map_at(data, "backend").get("library") == "diffusers" and (calls := map_at(data, "scenario.call_kwargs")):
+        data["scenario"] |= {"forward_kwargs": calls | map_at(data, "scenario.forward_kwargs"), "call_kwargs": None}
     for key, reason in _UNUSED.items():
         parent, _, last = key.rpartition(".")
         if map_at(data, parent).pop(last, None) not in (None, {}):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 from steadybench.config.backend import BackendConfig, device_for, device_map
 from steadybench.config.custom import CustomConfig
 from steadybench.config.dataset import local_path
+from steadybench.config.libraries import likely_imports
 from steadybench.config.quantization import BnbConfig, NoQuantization, resolve_map
 from steadybench.config.scenario import InferenceConfig
 from steadybench.config.schema import Notices, agreed, checked, option
@@ -167,7 +168,7 @@ class PyTorchConfig(BackendConfig):
     def imports(self, experiment: "Experiment") -> tuple[str, ...]:
         quantizes = isinstance(experiment.quantization, BnbConfig)
         adapts = self.peft_type or self.adapter
-        needs = {BNB_INTERNALS: quantizes or adapts, "peft": adapts}
+        needs = {BNB_INTERNALS: quantizes or adapts, "peft": adapts} | dict.fromkeys(likely_imports(experiment), True)
         return self.engine_for(experiment).rpartition(".")[0], *(name for name, needed in needs.items() if needed)
 
     def engine_for(self, experiment: "Experiment") -> str:

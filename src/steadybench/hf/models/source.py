@@ -66,6 +66,8 @@ class Source(ABC):
     name: str
     checkpoint: Repository | None = None  # where its tokenizer or processor would be
     adapter: SavedAdapter | None = None
+    library = "transformers"  # the one as whose model it runs
+    max_tokens: int | None = None  # where that library cuts a text, if not at the tokenizer's limit
 
     def __init__(self, session: Session) -> None:
         experiment = session.experiment
@@ -96,6 +98,18 @@ class Source(ABC):
         settings = self.adapter and self.adapter.prepare(merge)
         model = self.instantiate(self.task_class, **kwargs)
         return self.adapter.put_on(model, settings, merge) if self.adapter else model
+
+    def effective(self) -> dict[str, Any]:
+        """What another library adds to the model, in any engine."""
+        return {} if self.library == Source.library else {"library": self.library}
+
+    def as_read(self, text: str) -> str:
+        """A text as that library hands it to the tokenizer."""
+        return text
+
+    def own_processor(self) -> Any:
+        """That library's, if it keeps none in the files of transformers."""
+        return None
 
     def stored_bytes(self) -> int:
         """The size of its weight files, with no download."""
