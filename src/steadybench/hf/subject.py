@@ -83,8 +83,7 @@ class TransformersSubject(Subject):
         }
 
     def module(self) -> Any:
-        self.source.fetch()
-        return self.source.instantiate(self.source.task_class, dtype=torch.float32).eval()
+        return self.source.as_shipped(dtype=torch.float32).eval()
 
     def workload(self, config: InferenceConfig) -> Workload:
         source, task = self.source, self.task

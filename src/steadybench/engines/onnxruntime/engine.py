@@ -116,7 +116,9 @@ class OnnxRuntimeEngine(TorchEngine):
             "kwargs": self.workload.kwargs,
         }
         key = {
-            "model": _settings(session, "model.", "backend.model_kwargs."),
+            "model": _settings(
+                session, "model.", "backend.model_kwargs.", "backend.merge_adapter", "backend.no_weights"
+            ),
             "task": self.task.name,
             "files": self.source.fingerprint(),
             "media": {name: array.shape[1:] for name, array in inputs.items() if array.dtype.kind == "f"},
@@ -134,11 +136,13 @@ class OnnxRuntimeEngine(TorchEngine):
         key = {"from": plain.key, "settings": _settings(session, "quantization.")}
         if isinstance(config, OnnxStatic):
             dataset = config.examples(session.experiment)
-            key["data"] = [asdict(dataset), fingerprint(dataset), self.source.fingerprint()]
+            examples = fingerprint(dataset) if dataset.path else [self.config.seed, self.workload.shapes]
+            key["data"] = [asdict(dataset), examples, self.source.fingerprint()]
             key["reading"] = [self.task.name, _settings(session, "backend.processor")]
         arguments = {"path": str(plain.path), "bits": _weight_bits(config)}
         found = _made(session, "quantize.quantize", key, **arguments)
-        inherited = {name: plain.facts.get(name) for name in ("parameters", "model_class", "export_error", "attention")}
+        kept = ("parameters", "model_class", "export_error", "attention", "adapter")
+        inherited = {name: plain.facts.get(name) for name in kept}
         found.facts |= inherited | {"warnings": plain.facts.get("warnings", []) + found.facts["warnings"]}
         return found
 
@@ -240,6 +244,8 @@ class OnnxRuntimeEngine(TorchEngine):
         }
         effective |= {name: facts.get(name) for name in ("model_class", "opset", "export_error", "dtype", "attention")}
         effective |= {name: facts[name] for name in ("parameters", "quantized_modules", "quantized_nodes")}
+        if self.source.adapter and facts.get("adapter"):
+            effective |= facts["adapter"] | {"adapter": self.source.adapter.name}
         if facts["quantized_nodes"]:
             approach = "dynamic " if facts["dynamic"] else "static " if "calibration" in facts else ""
             effective["quantization"] = approach + facts["integers"]

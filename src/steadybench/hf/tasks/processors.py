@@ -29,7 +29,7 @@ class Processors:
         self._used_keys: set[str] = set()
         self.used_name: str | None = None
         self.chosen_by_user = bool(self._named or self._kwargs.keys() - _LOADER_KEYS)
-        inherited = source.source_kwargs
+        self._own, inherited = source.processor_files()
         if self._named:  # what describes the model's own repository does not carry over to another
             inherited = {key: inherited[key] for key in ("token", "cache_dir", "local_files_only") if key in inherited}
         given = {key: value for key, value in self._kwargs.items() if key in _LOADER_KEYS}
@@ -37,18 +37,18 @@ class Processors:
 
     @cached_property
     def _files(self) -> Repository:
-        if self._source.checkpoint and not self._named and not self._kwargs.keys() & _LOADER_KEYS:
-            return self._source.checkpoint
-        name = self._named or self._source.name
+        if self._own and not self._named and not self._kwargs.keys() & _LOADER_KEYS:
+            return self._own
+        name = self._named or (self._own or self._source).name
         return Repository(self._session, name, self._loader.get("revision"), self._loader, "processor")
 
     def _find(self, filenames: Sequence[str]) -> Path | None:
-        if not (self._named or self._source.checkpoint):  # a model built from its shape has no files
+        if not (self._named or self._own):  # a model built from its shape has no files
             return None
         # Random tokens cost the same with any tokenizer, while a processor's settings decide an input's size.
         found = self._files.first(filenames, essential=filenames is _SETTINGS_FILES or bool(self._named))
         if found:
-            self.used_name = self._named or self._source.name
+            self.used_name = self._files.name
             self._used_keys.update(_LOADER_KEYS)
         return found
 
