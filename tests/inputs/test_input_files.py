@@ -1,6 +1,7 @@
 """An inputs file as people save it gives its rows, or a message with the cause and none of its text."""
 
 import json
+import os
 import tracemalloc
 
 import pytest
@@ -37,6 +38,7 @@ def texts(path, **keys):
         ("a.txt", "\r".join(TEXTS)),
         ("a.TXT", "\r\n".join(TEXTS).encode("utf-16")),
         ("a.txt", table("Text", "{}")),
+        ("a.txt", table("id,text", "1,{}")),
         ("a.txt", table("My rows\t\nid\tPrompt", "1\t{}", "\r\n").encode("utf-16")),
         ("a.csv", table("text", "{}").encode("utf-8-sig")),
         ("a.csv", table("My rows\n\nprompt", "{}")),
@@ -139,6 +141,9 @@ def test_what_is_past_a_limit_is_refused_unread(tmp_path):
         read(tmp_path / "a.txt")
     with pytest.raises(ConfigError, match="from 1 to 100,000"):
         read(tmp_path / "a.txt", input_rows=100_001)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(Unsupported, match="is a stream"):
+        read(tmp_path / "pipe")
 
 
 def test_a_long_json_list_is_read_item_by_item(tmp_path, monkeypatch):

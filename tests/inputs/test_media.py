@@ -51,6 +51,12 @@ def test_images_are_what_the_models_processor_makes_of_them(live, pictures, tmp_
     assert [call["rows"] for call in scenario.turn(1)] == [2, 1]
     assert "notes.md" in said(scenario.session, "rows_skipped")
 
+    listing = readers.write(pictures / "list.csv", [{"image": "a.png"}])
+    subject = live(f"backend.model={tmp_path / 'model'}", f"scenario.inputs={listing}").engine.subject
+    before = subject.identity()
+    Image.new("RGB", (40, 40)).save(pictures / "a.png")
+    assert subject.identity()["data_files"] != before["data_files"]
+
 
 def test_a_table_lists_files_and_a_bad_one_is_named(pictures, encoder):
     listing = readers.write(pictures / "metadata.csv", [{"file_name": "b.JPG"}, {"file_name": "gone.png"}])

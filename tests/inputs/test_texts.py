@@ -177,7 +177,7 @@ def test_keys_without_effect_are_noted(live, encoder, mixed):
     assert "scenario.inputs is not set" in said(alone.session, "not_applicable")
 
 
-def test_a_changed_file_is_measured_again_and_none_of_its_text_is_kept(bench, encoder, tmp_path):
+def test_a_changed_file_is_measured_again_and_none_of_its_text_is_kept(bench, encoder, tmp_path, monkeypatch):
     path = tmp_path / "rows.csv"
     path.write_text("confidential,\ntext,id\nconfidential film,1\nthe plot,2\n")
     words = (f"backend.model={encoder}", f"scenario.inputs={path}", "scenario.efficiency=false", "resume=true", *QUICK)
@@ -185,7 +185,8 @@ def test_a_changed_file_is_measured_again_and_none_of_its_text_is_kept(bench, en
     first, before = bench(*words), tmp_path / "before"
     stored = first.ok
     assert bench(*words).ok == stored and "2 texts · 19 tokens" in " ".join(first.out.split())
-    assert bench("report", first.folder).code == 0
+    monkeypatch.chdir(first.folder)
+    assert bench("report", ".").code == 0 and (first.folder / "report.html").exists()
     kept = [first.out, first.err, *(file.read_text() for file in first.folder.rglob("*") if file.is_file())]
     assert not any("confidential" in text for text in kept)
     before.mkdir()

@@ -169,11 +169,13 @@ class InferenceConfig(ScenarioConfig):
             yield from self.unused("iterations", "duration", because="scenario.latency is false")
         if not self.drift:
             yield from self.unused("drift_data", "drift_reference", because="scenario.drift is false")
-        if not self.inputs:
+        if self.inputs is None:
             yield from self.unused(*_OF_INPUTS, because="scenario.inputs is not set")
-        for key, path in (("inputs", self.inputs), ("drift_data", self.drift and self.drift_data)):
-            if path and not os.path.exists(path):
+        for key, path in (("inputs", self.inputs), ("drift_data", self.drift_data if self.drift else None)):
+            if path is not None and not os.path.exists(path):
                 raise Unsupported(f"scenario.{key}={path} was not found from {os.getcwd()}. Check the path.")
+        if self.inputs and not (os.path.isfile(self.inputs) or os.path.isdir(self.inputs)):
+            raise Unsupported(f"scenario.inputs={self.inputs} is a stream, and each trial reads it. Save it to a file.")
         if self.inputs and (size := os.path.getsize(self.inputs)) > _LARGEST_FILE:
             raise Unsupported(
                 f"scenario.inputs={self.inputs} holds {size / 2**30:.1f} GiB, and the limit is "

@@ -15,6 +15,7 @@ from steadybench.config.schema import locate
 from steadybench.config.tasks import Task
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.data.batches import Feed
+from steadybench.hf.data.rows import Kind, listed_files
 from steadybench.hf.data.splits import digest, fingerprint
 from steadybench.hf.models.draft import open_draft
 from steadybench.hf.models.pretrained import Pretrained
@@ -28,6 +29,7 @@ from steadybench.measure.session import Session
 
 # Decorators and inner models read these out of **kwargs.
 _ALWAYS = ("return_dict", "use_cache", "interpolate_pos_encoding")
+_KINDS: dict[str, Kind] = {"pixel_values": "image", "input_values": "audio", "input_features": "audio"}
 
 
 def _generate_kwargs(new_tokens: int, given: dict[str, Any], model_type: str, is_natural: bool) -> dict[str, Any]:
@@ -69,6 +71,8 @@ class TransformersSubject(Subject):
 
     def identity(self) -> dict[str, Any]:
         data = list(map(fingerprint, self.session.experiment.datasets))
+        if data:
+            data += listed_files(self.session, _KINDS.get(self.source.task_class.main_input_name, "text"))
         if (original := for_reference(self.session)) is not self.session:
             data.append(Pretrained(original).fingerprint())
         files = "+".join(source.fingerprint() for source in (self.source, self.draft) if source)

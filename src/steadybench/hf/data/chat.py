@@ -14,6 +14,12 @@ _ROLES = {
 }
 
 
+def is_chat(value: Any) -> bool:
+    """Whether it starts as a list of messages does."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
+
+
 def _content(value: Any, number: int) -> str:
     parts = value if isinstance(value, list) else [value]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]

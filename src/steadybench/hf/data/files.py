@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from steadybench.config.dataset import TABLE_SUFFIXES, DatasetConfig
 from steadybench.core.errors import Unsupported
+from steadybench.hf.data.chat import is_chat
 from steadybench.hf.data.table import CHATS, PROMPTS, Part, known_columns, plain, sampled, shown
 
 Numbered = Iterator[tuple[int, Any]]  # rows, each after its place in the file
@@ -234,7 +235,7 @@ def _json(file: _File) -> Numbered:
     first = list(islice(rows, 2))
     if in_list:
         file.unit, rows = "row", enumerate((value for _, value in chain(first, rows)), 1)
-    elif len(first) == 1 and not _is_chat(first[0][1]):
+    elif len(first) == 1 and not is_chat(first[0][1]):
         file.unit, rows = "row", enumerate(_records(str(file.path), first[0][1]), 1)
     else:
         rows = chain(first, rows)
@@ -246,16 +247,6 @@ def _json(file: _File) -> Numbered:
                 f"{file.path}, {file.unit} {number}: {file.quoted(row)} is not an object with named columns. Mend it."
             )
         yield number, row
-
-
-def _is_chat(value: Any) -> bool:
-    """A list of messages, which is one row."""
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and ({"role", "content"} <= value[0].keys() or {"from", "value"} <= value[0].keys())
-    )
 
 
 def _conll(file: _File) -> Numbered:
@@ -284,17 +275,18 @@ def _plain(file: _File) -> Numbered:
             yield number, {"text": text}
 
 
-def _has_header(file: _File) -> bool:
-    """Whether a .txt file is in a spreadsheet's "Text" format."""
-    dataset = file.dataset
-    if file.is_workload:
-        known = set(map(plain, known_columns(dataset)))
-        rows = [list(map(plain, line.split("\t"))) for line in islice(file.lines(), _HEADER_WITHIN)]
-        is_one_column = len(rows[0]) == 1 and rows[0][0] in (*PROMPTS, plain(dataset.data_keys.primary or "text"))
-        return is_one_column or any(known.intersection(row) for row in rows if row[1:])
-    first = next(file.lines()).removesuffix("\n")
-    known = {dataset.data_keys.primary or "text", *(dataset.ref_keys or ["label"])}
-    return "\t" in first and bool(known & set(first.lower().split("\t")))
+def _separator(file: _File) -> str | None:
+    """That of a .txt file which is a table, as in a spreadsheet's "Text" format."""
+    dataset, head = file.dataset, [line.removesuffix("\n") for line in islice(file.lines(), _HEADER_WITHIN)]
+    if not file.is_workload:
+        known = {dataset.data_keys.primary or "text", *(dataset.ref_keys or ["label"])}
+        return "\t" if "\t" in head[0] and known & set(head[0].lower().split("\t")) else None
+    known = set(map(plain, known_columns(dataset)))
+    if plain(head[0]) in (*PROMPTS, plain(dataset.data_keys.primary or "text")):
+        return "\t"
+    if (names := re.fullmatch(r"\w+(?:([,;|])\w+)+", head[0])) and known & set(map(plain, head[0].split(names[1]))):
+        return names[1]
+    return "\t" if any(known & set(map(plain, line.split("\t"))) for line in head if "\t" in line) else None
 
 
 def read(path: Path, dataset: DatasetConfig, task: str, most: int | None = None) -> Part:
@@ -313,8 +305,8 @@ def read(path: Path, dataset: DatasetConfig, task: str, most: int | None = None)
         found = _json(file)
     elif suffix in (".csv", ".tsv") or dataset.delimiter:
         found = _delimited(file, dataset)
-    elif is_plain and _has_header(file):
-        found = _delimited(file, replace(dataset, delimiter="\t"))
+    elif is_plain and (separator := _separator(file)):
+        found = _delimited(file, replace(dataset, delimiter=separator))
     else:
         found = _plain(file) if is_plain else _conll(file)
     rows, total = sampled(found, most)

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from steadybench.config.dataset import DataKeys, DatasetConfig
 from steadybench.config.scenario import InferenceConfig
 from steadybench.core.errors import Unsupported, missing_package, suggest
 from steadybench.hf.data import cells, chat, files, splits
-from steadybench.hf.data.table import CHATS, MEDIA, PAIRS, PROMPTS, Part, Table, sampled
+from steadybench.hf.data.table import CHATS, MEDIA, PAIRS, PROMPTS, Part, Table, plain, sampled
 from steadybench.measure.session import Progress, Session
 
 Kind = Literal["text", "image", "audio"]
@@ -63,11 +64,6 @@ def _text(value: Any) -> str:
     return cells.encodable(str(value))
 
 
-def _is_chat(value: Any) -> bool:
-    found = cells.unpacked(value)
-    return isinstance(found, list) and any(isinstance(item, dict) for item in found)
-
-
 class Rows:
     """A fixed sample of the file: its rows depend on no seed, batch size or order.
 
@@ -92,7 +88,8 @@ class Rows:
         self.table = Table(dataset, "", [part], [(part, row) for row in range(part.size)])
         self.available = part.size + part.left_out
         self.columns = self._columns(pairs)
-        self.is_chat = kind == "text" and _is_chat(part.columns[self.columns[0]][0])
+        first = cells.unpacked(part.columns[self.columns[0]][0])
+        self.is_chat = chat.is_chat(first) or (plain(self.columns[0]) in CHATS and isinstance(first, list))
         if len(self.columns) > 1 and (self.is_chat or not pairs):
             raise Unsupported(f"{_KEY} names two columns, and this model takes one input for each row. Name one.")
 
@@ -204,3 +201,11 @@ class Rows:
         """What identifies each row, however its file was saved."""
         read = self._bytes if self.kind != "text" else self.messages if self.is_chat else self.texts
         return map(read, range(len(self)))
+
+
+def listed_files(session: Session, kind: Kind) -> list[str]:
+    """A digest of the images or clips that a table names, since they can change while it stays the same."""
+    config = session.experiment.scenario
+    if kind == "text" or not (isinstance(config, InferenceConfig) and config.inputs and Path(config.inputs).is_file()):
+        return []
+    return [splits.digest(Rows(replace(session, warnings=[]), config, kind).contents())]
