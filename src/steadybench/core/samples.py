@@ -62,6 +62,14 @@ def input_token_rates(ranks: list[Rank]) -> list[float]:
     return _rates(ranks, lambda call: call.get("tokens", 0), _latency)
 
 
+def image_rates(ranks: list[Rank]) -> list[float]:
+    return _rates(ranks, lambda call: call.get("images", 0), _latency)
+
+
+def step_times(ranks: list[Rank]) -> list[float]:
+    return [seconds for call in slowest_calls(ranks) for seconds in call.get("step_times", ())]
+
+
 def _timed_tokens(ranks: list[Rank]) -> list[tuple[Call, list[float]]]:
     return [(call, call["token_times"]) for call in slowest_calls(ranks) if call.get("token_times")]
 

@@ -78,6 +78,8 @@ class Operator(TypedDict):
 class Subject(ABC):
     """What is measured, before any engine has loaded it: a transformers model, or the user's own code."""
 
+    engine: str | None = None  # the dotted path of the one that runs it, if that is not the backend's usual one
+
     def __init__(self, session: Session) -> None:
         self.session = session
 
@@ -94,6 +96,10 @@ class Subject(ABC):
 
     def resolved(self) -> dict[str, Any]:
         """The backend keys that it has inferred."""
+        return {}
+
+    def effective(self) -> dict[str, Any]:
+        """Its part of what really ran, whatever the engine."""
         return {}
 
     def explain(self, error: Exception) -> None:
@@ -156,6 +162,10 @@ class Engine(ABC):
     def count(self, output: Any) -> Tokens:
         """Outside the clock: what the last generate call made."""
         return Tokens(len(output), len(output[0]))
+
+    def add_details(self, call: Call, output: Any) -> None:
+        """Outside the clock: add what else the last forward call tells, such as the times of its steps."""
+        return
 
     def predict(self, inputs: Arrays) -> Arrays:
         """One untimed forward call on other inputs. Its float outputs by name, such as `logits`, in float32."""

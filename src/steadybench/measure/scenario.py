@@ -54,6 +54,7 @@ class Scenario(ABC):
         engine_class.claim(session)
         session.report(Progress("reading the model", stage=Stage.READING))
         subject: Subject = session.locate(experiment.model.subject)(session)
+        engine_class = session.locate(subject.engine) if subject.engine else engine_class
         self.engine = engine_class(session, subject, self._workload(subject))
         self._environment |= subject.identity()
         self.engine.prepare()
@@ -86,7 +87,7 @@ class Scenario(ABC):
         workload, ranks = self.engine.workload, self.session.ranks
         timings = self.engine.timings()
         effective: dict[str, Any] = {key: value for key, value in self._resolved.items() if key == "task"}
-        effective |= self.engine.effective()
+        effective |= self.engine.subject.effective() | self.engine.effective()
         effective |= {"world_size": ranks.world_size, "method": workload.method, "input_shapes": workload.shapes}
         if workload.about:
             effective["inputs"] = workload.about

@@ -63,7 +63,9 @@ class Inference(TimedScenario):
                 f"The call returns a {type(output).__name__} object, whose work has not begun, so its time would be "
                 "false. Finish the work inside the call, with list(…) or asyncio.run(…)."
             )
-        return Call(latency=latency)
+        call = Call(latency=latency)
+        self.engine.add_details(call, output)
+        return call
 
     def _generation(self, clock: Clock) -> Call:
         if self.engine.workload.kwargs.get("do_sample"):  # so that every round draws the same tokens

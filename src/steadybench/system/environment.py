@@ -74,8 +74,10 @@ def commit_of(folder: str | None = None) -> dict[str, Any] | None:
     return None if commit == "(initial)" else {"commit": commit, "dirty": any(line[:1] != b"#" for line in lines)}
 
 
-def library_versions() -> dict[str, str]:
-    return {"steadybench": __version__} | {name: found for name in _LIBRARIES if (found := installed_version(name))}
+def library_versions(*others: str) -> dict[str, str]:
+    """`others` are those that only some models use."""
+    names = (*_LIBRARIES, *others)
+    return {"steadybench": __version__} | {name: found for name in names if (found := installed_version(name))}
 
 
 def describe() -> dict[str, Any]:
