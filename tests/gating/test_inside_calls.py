@@ -1,6 +1,7 @@
 """Turns inside a generate call."""
 
 import json
+import os
 from statistics import median
 
 from steadybench.analysis.verdicts.pairs import Needs
@@ -49,3 +50,19 @@ def test_sides_go_through_their_calls_side_by_side_and_give_more_first_tokens(be
     pids = [json.loads(line)["pid"] for line in journal.read_text().splitlines()]
     last = pids[2 * (3 + 4 * 3) :][: 2 * len(calls)]  # after each side's warm-up and first tokens
     assert all(one != other for one, other in zip(last[::2], last[1::2], strict=True))  # each call beside its rival
+
+
+def test_every_turn_starts_on_one_core_and_leaves_the_worker_free(bench, tmp_path):
+    (tmp_path / "where.py").write_text(
+        "import os\ndef factory():\n    own = os.sched_setaffinity\n"
+        "    def told(pid, cores):\n        own(pid, cores)\n"
+        "        print(*sorted(cores), file=open(__file__ + '.moves', 'a'))\n"
+        "    os.sched_setaffinity = told\n    return lambda: None"
+    )
+    point = Composer().experiment(["backend=python", "model=custom", f"model.factory={tmp_path}/where.py:factory"])
+    entrants = [Entrant(point, tmp_path / "log", name) for name in "ab"]
+    with Bench(Observer()) as ours, ours.heat(entrants) as heat:
+        for order in heat.orders(2):
+            heat.turn(order, lambda player: player.burst(1))
+    moves = [set(map(int, line.split())) for line in (tmp_path / "where.py.moves").read_text().splitlines()]
+    assert len(moves[0]) == 1 and moves == [moves[0], os.sched_getaffinity(0)] * 4

@@ -29,6 +29,7 @@ class _Turns:
     scenario: TimedScenario
     timing: ExitStack
     marks: int  # in a call
+    core: int | None
     stints: list[int] = field(default_factory=list)  # the calls in each
 
 
@@ -46,8 +47,21 @@ def score(session: Session) -> Rank:
     return record
 
 
-def begin(session: Session, memory: bool) -> dict[str, Any]:
-    """Load the model and warm it up."""
+def _move_to(core: int | None) -> None:
+    """Put this thread on that core, and leave it free again.
+
+    A thread wakes where it last ran, and a shared machine's cores differ in speed for seconds at a time. So each worker
+    would keep a core, and a speed, of its own.
+    """
+    if core is not None and core in (allowed := os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, {core})
+        os.sched_setaffinity(0, allowed)
+
+
+def begin(session: Session, memory: bool, core: int | None) -> dict[str, Any]:
+    """Load the model and warm it up. Each turn will start on this core."""
+    core = None if session.distributed else core
+    _move_to(core)
     scenario: TimedScenario = _scenario(session)
     config = scenario.config
     config.memory = config.memory and memory
@@ -56,7 +70,7 @@ def begin(session: Session, memory: bool) -> dict[str, Any]:
     scenario.start()
     spinning = _cores_used(_SPIN_SECONDS)
     token_times = _interruptible_tokens(scenario)
-    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()), len(token_times))
+    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()), len(token_times), core)
     turns.timing.enter_context(scenario.engine.watching())
     # Weights that are mapped from a file are not anonymous memory.
     weights = scenario.engine.weight_bytes() if session.device == "cpu" else None
@@ -92,8 +106,10 @@ def interleave(session: Session, rounds: int, tokens: int) -> None:
     def give_way(within_call: float) -> None:
         nonlocal since
         session.answer_early((done + within_call) / batches)
+        _move_to(session.kept.core)
         since = time.monotonic()
 
+    _move_to(session.kept.core)
     if tokens:  # just after the first token, so that a call seldom starts cold
         clock.at_mark = lambda made: None if (made - 1) % tokens else give_way(min(1, made / session.kept.marks))
     for done in range(rounds * batches):
@@ -114,6 +130,7 @@ def _end_call(made: int) -> None:
 def first_tokens(session: Session, calls: int) -> list[float]:
     """The times of calls that are ended at their first token, which a whole call gives only once."""
     scenario: TimedScenario = session.kept.scenario
+    _move_to(session.kept.core)
     scenario.clock.at_mark, times = _end_call, []
     for _ in range(calls):
         with suppress(_FirstToken):
@@ -125,6 +142,7 @@ def first_tokens(session: Session, calls: int) -> list[float]:
 
 def burst(session: Session, calls: int) -> None:
     scenario: TimedScenario = session.kept.scenario
+    _move_to(session.kept.core)
     scenario.calls += scenario.turn(calls)
 
 
@@ -135,6 +153,7 @@ def calls_so_far(session: Session) -> list[Call]:
 def stint(session: Session, calls: int, seconds: float) -> None:
     """A turn of at least this many calls, which goes on until the calls of all turns so far have taken `seconds`."""
     turns: _Turns = session.kept
+    _move_to(turns.core)
     scenario, watch = turns.scenario, CpuWatch()
     made = scenario.loop.measure(calls, max(0, seconds - sum(call["latency"] for call in scenario.calls)))
     use: Any = watch.use()

@@ -5,6 +5,7 @@ import os
 import platform
 import random
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -100,9 +101,9 @@ class Player(ExitStack):
         with self._step(phase, expected):
             return self.worker.ask(job, **arguments)
 
-    def begin(self, memory: bool) -> None:
+    def begin(self, memory: bool, core: int | None) -> None:
         """Load the model and warm it up for turns."""
-        ranks: list[Ready] = self.ask(f"{_TURNS}.begin", memory=memory)
+        ranks: list[Ready] = self.ask(f"{_TURNS}.begin", memory=memory, core=core)
         self.call_seconds = max(rank["call"] for rank in ranks)
         self.batches, self.token_times = ranks[0]["batches"], ranks[0]["token_times"]
         self.spins = len(ranks) == 1 and ranks[0]["spinning"] > BUSY_CORES  # ranks take a long pause for a hang
@@ -176,9 +177,9 @@ class Heat(ExitStack):
     Entrants may enter and leave between turns. One that fails is out, and the others can go on.
     """
 
-    def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool) -> None:
+    def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool, core: int | None) -> None:
         super().__init__()
-        self._start, self._memory, self._timed = start, memory, timed
+        self._start, self._memory, self._timed, self._core = start, memory, timed, core
         self._random = random.Random()  # unseeded, so that no order favours the same entrant in every heat
         self.players: dict[Entrant, Player] = {}
         self.pausing = False  # one uses the CPU between its calls, so each is stopped outside its own turn
@@ -191,7 +192,7 @@ class Heat(ExitStack):
                 raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
             self.players[entrant] = self.enter_context(self._start(entrant))
             with self._playing(entrant) as player:
-                player.begin(self._memory)
+                player.begin(self._memory, self._core)
                 if self._timed and entrant.idle_cores is None:
                     entrant.idle_cores = max(player.ask(f"{_TURNS}.idle_cores", "resting", player.call_seconds))
         except EntrantFailure as failure:
@@ -243,6 +244,8 @@ class Bench(AbstractContextManager["Bench"]):
     def __init__(self, observer: Observer, many: bool = True) -> None:
         self.observer = observer
         self._launchers = Launchers(many)
+        # Where every turn starts. It is drawn, so that commands which share a large machine seldom meet there.
+        self._core = random.Random().choice(list(os.sched_getaffinity(0))) if sys.platform == "linux" else None
 
     def __exit__(self, *details: object) -> None:
         self._launchers.close()
@@ -279,7 +282,7 @@ class Bench(AbstractContextManager["Bench"]):
     @contextmanager
     def heat(self, entrants: Iterable[Entrant], *, memory: bool = False, timed: bool = True) -> Iterator[Heat]:
         """A fresh worker for each, started in this order, loaded and warm. Raises EntrantFailure."""
-        with Heat(self.start, memory, timed) as heat:
+        with Heat(self.start, memory, timed, self._core) as heat:
             for entrant in entrants:
                 heat.enter(entrant)
             yield heat

@@ -95,7 +95,7 @@ class Match:
         self._bench, self._order, self._seconds = bench, list(entrants), seconds
         self._work, self._fewest, self._thin = work, fewest, thin
         self.notices: list[Notice] = []
-        self.apart = False
+        self.apart = ""  # the reason, once whole processes alternate
         self._played = self._turns = 0
         if why := why_apart([entrant.experiment for entrant in entrants]):
             self.alternate(why)
@@ -107,7 +107,7 @@ class Match:
                 "the interval, and a verdict on time needs many more pairs."
             )
             self.notices.append(Notice(code="alternating", message=message))
-        self.apart = True
+        self.apart = self.apart or why
 
     def play(self, needs: Needs = Needs()) -> Pair:  # noqa: B008
         """Raises EntrantFailure. Of more than two, a smaller heat is better than none, and the caller's to make."""
@@ -115,7 +115,7 @@ class Match:
         order = self._order
         self._order = order[::-1] if self._played % 2 else random.Random().sample(order, len(order))
         try:
-            pair = self._pair(needs, self.apart)
+            pair = self._pair(needs, bool(self.apart))
         except EntrantFailure as failure:
             if len(order) > 2:
                 raise
