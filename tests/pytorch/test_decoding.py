@@ -158,6 +158,19 @@ def test_each_row_is_counted_to_its_own_end(start, lettered, stop):
     assert call["new_tokens"] == len(call["token_times"]) == max(truth)
 
 
+def test_rows_in_padded_batches_end_where_they_would_alone(start, lettered, tmp_path):
+    texts = ["abc", "hgfedcba", "a", "ddee", "fhfhfh", "cab", "gg"]
+    (tmp_path / "rows.txt").write_text("\n".join(texts))
+    model = transformers.LlamaForCausalLM.from_pretrained(lettered)
+    prompts = transformers.AutoTokenizer.from_pretrained(lettered)(texts)["input_ids"]
+    alone = [model.generate(torch.tensor([row]), max_new_tokens=12, eos_token_id=[2, 4, 7]) for row in prompts]
+    truth = [made.shape[1] - len(row) for made, row in zip(alone, prompts, strict=True)]
+    batches = (f"scenario.inputs={tmp_path / 'rows.txt'}", "scenario.input_shapes.batch_size=3")
+    calls = start(lettered, *NATURAL, *batches, given("eos_token_id", [2, 4, 7])).turn(1)
+    counted = [count for call in calls for count in call.get("row_tokens", [call["new_tokens"]] * call["sequences"])]
+    assert counted == truth and len(set(truth)) > 1
+
+
 def test_a_checkpoints_shortest_length_does_not_hold_a_natural_stop_back(start, saved):
     folder = saved({"eos_token_id": 2, "sequence_bias": [[[2], 100.0]], "min_length": 50})
     assert start(folder, *NATURAL).first_call["new_tokens"] == 1
