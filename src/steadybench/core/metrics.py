@@ -56,6 +56,8 @@ _ROWS = (
     _rate("generate.throughput", "Throughput", "tokens/s", samples.token_rates, method="generate", column="tokens/s"),
     _rate("forward.throughput", "Throughput", "samples/s", samples.sample_rates, method="forward", column="samples/s"),
     _rate("forward.token_throughput", "Token throughput", "tokens/s", samples.input_token_rates, method="forward"),
+    Definition("image.step_latency", "Denoising step", "s", samples.step_times, method="forward", column="step"),
+    _rate("image.throughput", "Images", "images/s", samples.image_rates, method="forward", column="images/s"),
     _rate("decode.throughput", "Decode throughput", "tokens/s", samples.decode_rates, method="generate"),
     _rate("speculation.acceptance_rate", "Acceptance rate", "share", tokens.acceptance_rate),
     _rate("speculation.tokens_per_step", "Tokens a step", "tokens", tokens.tokens_per_step),

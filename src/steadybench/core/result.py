@@ -50,6 +50,8 @@ class Call(TypedDict):
     token_times: NotRequired[list[float]]  # from the start of the call to each new token; those of a step share one
     steps: NotRequired[int]  # where a step may yield several tokens
     drafted: NotRequired[int]  # the tokens that speculative decoding proposed
+    images: NotRequired[int]  # that a diffusion pipeline made
+    step_times: NotRequired[list[float]]  # how long each of its steps took
     # With `scenario.inputs`: the batch's place in a pass, its rows, and their tokens without padding.
     batch: NotRequired[int]
     rows: NotRequired[int]
@@ -76,6 +78,9 @@ class Effective(TypedDict, total=False):
     world_size: int
     start_method: str
     task: str | None
+    library: str  # unless it is transformers
+    modules: list[str]  # that the library runs after the model, such as a pooling
+    steps: int  # of a diffusion pipeline
     method: str
     input_shapes: dict[str, Any]
     inputs: dict[str, Any]

@@ -95,6 +95,8 @@ def _setup(result: Result) -> Iterator[str]:
     details = ", ".join(f"{label} {effective.get(key)}" for key, label in _ENGINE_DETAILS.items() if key in effective)
     if name != BackendConfig.default_choice:  # which goes without saying
         yield f"{name} ({details})" if details else name
+    if library := effective.get("library"):
+        yield f"{library} ({', '.join(effective['modules'])})" if "modules" in effective else library
     yield _device(result)
     if effective["world_size"] > 1:
         yield f"{effective['world_size']} ranks"
