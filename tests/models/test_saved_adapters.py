@@ -1,5 +1,6 @@
 """An adapter that peft saved. The truth is the model that saved it."""
 
+import copy
 import json
 import shutil
 
@@ -42,10 +43,9 @@ def divergence(scenario):
 
 
 def edited(folder, place, **changes):
-    copy = shutil.copytree(folder, place, dirs_exist_ok=True)
-    settings = json.loads((copy / "adapter_config.json").read_text())
-    (copy / "adapter_config.json").write_text(json.dumps(settings | changes))
-    return copy
+    path = shutil.copytree(folder, place, dirs_exist_ok=True) / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return place
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,36 @@ def test_merged_it_gives_the_same_tokens_from_the_plain_layers(start, llama, lor
         scenario
     ).items()
     assert "backend.merge_adapter" in said(start(FORWARD, f"backend.model={llama}", MERGE), "not_applicable")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(use_dora=True),
+        peft.LoraConfig(init_lora_weights="pissa"),
+        peft.IA3Config(task_type="CAUSAL_LM"),
+        peft.LoraConfig(target_modules=["embed_tokens", "q_proj"]),
+    ],
+    ids=["dora", "pissa", "ia3", "embedding"],
+)
+def test_other_kinds(start, llama, tmp_path, config, merge):
+    model = adapters.trained(llama, copy.deepcopy(config))
+    model.save_pretrained(tmp_path)
+    assert gives(start(FORWARD, f"backend.model={tmp_path}", f"backend.merge_adapter={merge}"), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("merge", [False, True])
+def test_on_a_checkpoint_that_torchao_saved(start, llama, lora, tmp_path, merge):
+    config = transformers.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
+    transformers.LlamaForCausalLM.from_pretrained(llama, quantization_config=config).save_pretrained(tmp_path)
+    scenario = start(
+        FORWARD, f"backend.model={tmp_path}", f"backend.adapter={lora[0]}", f"backend.merge_adapter={merge}"
+    )
+    truth = adapters.logits(lora[1], scenario)
+    assert (outputs(scenario) - truth).norm() < 0.05 * truth.norm() and effective(scenario)["quantized_modules"] == 14
 
 
 @pytest.mark.parametrize("merge", [False, True])
