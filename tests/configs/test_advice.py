@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 import shutil
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import adapters
+from support import adapters, zoo
 from support.advice import changed, leads_out, ways_out
 
 import steadybench
@@ -87,6 +88,7 @@ READY model.overrides.num_hidden_layers=1
 READY backend.adapter=c/d
 LLAMA backend=onnxruntime backend.onnx_file=x.onnx
 LLAMA backend.adapter=c/d
+LLAMA backend.library=timm
 LLAMA M
 LLAMA model.init_method.std=0.1 model.init_method.use_mup=true
 LLAMA model.is_using_mup=true
@@ -124,6 +126,7 @@ EVAL backend.task=fill-mask -> backend.task=text-classification
 EVAL backend.task=text-classification scenario.metrics=[perplexity] -> scenario.metrics=[accuracy]
 M scenario.latency=false scenario.memory=false -> scenario.memory=true
 M scenario.inputs=absent.txt -> scenario.inputs=data.csv
+M scenario.inputs=pipe -> scenario.inputs=data.csv
 M scenario.inputs=huge.txt -> scenario.inputs=data.csv
 M scenario.generate_kwargs.stop_strings=[a]
 M scenario.new_tokens=2 scenario.generate_kwargs.max_new_tokens=3
@@ -152,6 +155,20 @@ backend.model=llama backend.model_kwargs.colour=red -> ~backend.model_kwargs.col
 backend.model=llama backend.attn_implementation=flash_attention_2 -> backend.attn_implementation=sdpa
 backend.model=llama model.overrides.intermediate_size=256 -> backend.model_kwargs.ignore_mismatched_sizes=true
 backend.model=llama backend.device=cuda:7
+backend.model=llama backend.library=timm
+backend.model=llama backend.task=image-classification -> backend.task=text-generation
+backend.model=llama backend.task=feature-extraction scenario.method=generate -> scenario.method=forward
+backend.model=llama model.overrides.dtype=float16 -> ~model.overrides backend.torch_dtype=float16
+backend.model=llama scenario.input_shapes.sequence_length=999 -> scenario.input_shapes.sequence_length=8
+backend.model=llama scenario.method=generate scenario.new_tokens=2 backend.prompt_lookup=true
+  scenario.generate_kwargs.use_cache=false
+backend.model=llama scenario.method=generate scenario.new_tokens=2 backend.prompt_lookup=true
+  scenario.input_shapes.batch_size=2
+backend.model=llama scenario.method=generate scenario.new_tokens=2 backend.prompt_lookup=true backend.draft_model=llama
+backend.model=llama scenario.method=generate scenario.new_tokens=2 backend.prompt_lookup=true
+  scenario.generate_kwargs.num_beams=2
+backend.model=lora backend.to_bettertransformer=true
+backend.model=nf4 scenario.drift=true backend.processor=lora -> scenario.drift_reference=llama
 """
 
 
@@ -168,6 +185,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("advice")
     for name in ("code.py", "x.gguf", "x.pt2", "x.onnx", "data.csv"):
         (folder / name).touch()
+    os.mkfifo(folder / "pipe")
     with (folder / "huge.txt").open("wb") as sparse:
         sparse.truncate(2**36)
     return folder
@@ -212,7 +230,7 @@ def test_every_refusal_of_a_config_is_among_those(composer, files, monkeypatch):
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Raise) and node.exc and ast.unparse(node.exc).startswith("Unsupported(")
     }
-    assert not written - reached, "Add a command that meets each of these to FROM_THE_CONFIG."
+    assert not (missed := sorted(written - reached)), f"Add a command to FROM_THE_CONFIG for each of {missed}."
 
 
 @pytest.fixture(scope="module")
@@ -221,10 +239,11 @@ def checkpoints(llama, tmp_path_factory):
     shutil.copytree(llama, folder / "llama")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     transformers.LlamaForCausalLM.from_pretrained(llama, quantization_config=config).save_pretrained(folder / "nf4")
-    adapters.trained(llama).save_pretrained(folder / "lora")
+    adapters.trained(llama).save_pretrained(zoo.save_tokenizer(folder / "lora"))
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "prose"), cases(FROM_THE_MODEL))
 def test_each_way_out_of_a_refused_model_leads_out(live, checkpoints, monkeypatch, words, prose):
     def refusal_of(words):

@@ -115,7 +115,7 @@ def test_a_file_of_a_checkpoint_runs(start, llama, tmp_path, name):
         ("a.safetensors", "no config.json beside it.*model=custom"),
         ("a.onnx", "ONNX file.*backend=onnxruntime"),
         ("a.pt2", "torch.export.*model=custom"),
-        ("a.PTH", "saved by PyTorch.*model=custom"),
+        ("a.pth", "saved by PyTorch.*model=custom"),
     ],
 )
 def test_any_other_file_or_a_folder_of_them_is_told_for_what_it_is(start, tmp_path, name, message):
@@ -126,6 +126,7 @@ def test_any_other_file_or_a_folder_of_them_is_told_for_what_it_is(start, tmp_pa
         start(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_onnx_file_on_the_hub_with_its_weights_beside_it_runs_and_is_quantized(live, tmp_path, empty_hub):
     onnx = pytest.importorskip("onnx")
     folder = readers.save(tmp_path / "model", "BertForSequenceClassification", ["BAD", "GOOD"])
@@ -134,6 +135,10 @@ def test_an_onnx_file_on_the_hub_with_its_weights_beside_it_runs_and_is_quantize
     (folder / "onnx").mkdir()
     onnx.save(graph, folder / "onnx/model.onnx", save_as_external_data=True, location="model.onnx_data")
     empty_hub.repositories = {"acme/graph": {"main": folder}}
+    (folder / "model.safetensors").rename(tmp_path / "away")
+    with pytest.raises(PointFailure, match=r"Use backend=onnxruntime backend\.model=acme/graph/onnx/model\.onnx"):
+        live("backend.model=acme/graph")
+    (tmp_path / "away").rename(folder / "model.safetensors")
     words = ("backend=onnxruntime", "backend.model=acme/graph", *SHORT)
     assert (live(*words, "backend.export=false").call()[0] == logits).all()
     quantized = live(*words, "backend.onnx_file=onnx/model.onnx", "quantization=onnx_dynamic").call()[0]

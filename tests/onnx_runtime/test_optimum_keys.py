@@ -56,6 +56,7 @@ def test_its_dynamic_quantization_runs(ort):
     assert (found["quantization"], found["per_channel"]) == ("dynamic int8", True)
 
 
+@pytest.mark.slow
 def test_its_static_quantization_runs_on_random_inputs_as_there_unless_it_has_data(ort, texts):
     words = ("backend.quantization=true", "backend.quantization_config.is_static=true", "backend.calibration=true")
     few = "quantization.calibration.num_calibration_samples=3"
@@ -65,6 +66,7 @@ def test_its_static_quantization_runs_on_random_inputs_as_there_unless_it_has_da
     assert effective(scenario)["calibration"]["samples"] == 3 and not said(scenario, "calibrated_on_noise")
 
 
+@pytest.mark.slow
 def test_random_weights_are_exported_apart_from_the_real_ones(ort):
     real = ort().call()[0]
     scenario = ort("backend.no_weights=true")

@@ -33,6 +33,12 @@ def _shards(file: Path | None) -> list[str]:
     return sorted(set(read_json(file).get("weight_map", {}).values())) if file and file.suffix == ".json" else []
 
 
+def _about_first(files: Repository, *patterns: str) -> str | None:
+    """What it holds in place of a checkpoint, and which keys run that."""
+    paths = (posixpath.join(files.label, name) for pattern in patterns for name in files.matching(pattern))
+    return next(filter(None, map(about_file, paths)), None)
+
+
 class Pretrained(Source):
     checkpoint: Repository
 
@@ -68,8 +74,9 @@ class Pretrained(Source):
         start = f"The model {files.name} has no config.json{where}, so it is not a transformers checkpoint."
         if inner := [name for name in adapters_in(files) if name != files.label]:
             return f"{start} It holds adapters: in its place give backend.adapter={' or '.join(inner[:3])}."
-        paths = (posixpath.join(files.label, name) for name in files.matching("*") + files.matching("onnx/*.onnx"))
-        known = next(filter(None, (about_file(path) for path in paths if not path.endswith((".py", ".yaml")))), None)
+        known = _about_first(
+            files, "*.onnx", "onnx/*.onnx", "*.gguf", "*.pt2", "*.safetensors", "*.pt", "*.pth", "*.ckpt"
+        )
         return f"{start} {known or 'Name a model saved with save_pretrained.'}"
 
     def _tell_of_adapters(self, named: Repository) -> None:
@@ -190,9 +197,12 @@ class Pretrained(Source):
         found = self.checkpoint.first(names)
         if not (found and all(map(self.checkpoint.file, _shards(found)))):
             whole = ", ".join(name for name in names if not name.endswith(".json")) or names[0]
+            step = (
+                None if found else _about_first(self.checkpoint, "*.onnx", "onnx/model.onnx", "onnx/*.onnx", "*.gguf")
+            )
             raise PointFailure(
                 f"The weights of {self.name} were not found: {whole} or a shard is missing. "
-                "Check the checkpoint, and the connection if it is not downloaded yet."
+                + (step or "Check the checkpoint, and the connection if it is not downloaded yet.")
             )
         for filename in internals.extra_files(self.config):
             self.checkpoint.file(filename)
