@@ -107,6 +107,7 @@ def test_on_a_checkpoint_that_torchao_saved(start, llama, lora, tmp_path, merge)
     assert (outputs(scenario) - truth).norm() < 0.05 * truth.norm() and effective(scenario)["quantized_modules"] == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merge", [False, True])
 def test_on_a_4_bit_base(start, llama, lora, merge):
     words = (FORWARD, f"backend.model={llama}", "quantization=bnb_nf4")
@@ -212,6 +213,7 @@ def test_one_that_cannot_run_whole_is_refused(start, lora, tmp_path, changes, op
         start(FORWARD, f"backend.model={edited(lora[0], tmp_path / 'edited', **changes)}", *options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -70,6 +70,7 @@ def test_a_stored_method_that_cannot_run_is_refused_before_the_weights_are_read(
         start(folder)
 
 
+@pytest.mark.slow
 def test_a_plan_reads_the_quantization_and_the_size_from_the_checkpoint(start, nf4, empty_hub):
     empty_hub.repositories = {"acme/nf4": {"main": nf4}}
     weights = start(nf4).engine.weight_bytes()
@@ -89,6 +90,7 @@ def test_a_failed_quantization_gives_its_own_cause(start, llama, recipe, cause):
         start(llama, TORCHAO % recipe)
 
 
+@pytest.mark.slow
 def test_weights_under_the_name_that_the_config_gives(start, llama, tmp_path, empty_hub):
     folder = with_config(llama, tmp_path / "model", transformers_weights="weights/own.safetensors")
     (folder / "weights").mkdir()
@@ -100,6 +102,7 @@ def test_weights_under_the_name_that_the_config_gives(start, llama, tmp_path, em
         start(folder, "model.overrides.transformers_weights=../model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tuned.safetensors"])
 def test_a_file_of_a_checkpoint_runs(start, llama, tmp_path, name):
     folder = shutil.copytree(llama, tmp_path / "model")
@@ -108,6 +111,7 @@ def test_a_file_of_a_checkpoint_runs(start, llama, tmp_path, name):
     assert torch.equal(start(folder / name).call().logits, start(llama).call().logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -51,6 +51,7 @@ def test_every_key_is_read_or_noted(tmp_path):
     assert all(key in messages(experiment) for key in ("use_io_binding", "enable_mem_reuse", "use_symmetric_weights"))
 
 
+@pytest.mark.slow
 def test_its_dynamic_quantization_runs(ort):
     found = effective(ort("backend.export=true", "backend.auto_quantization=avx2"))
     assert (found["quantization"], found["per_channel"]) == ("dynamic int8", True)

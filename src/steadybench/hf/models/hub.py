@@ -187,8 +187,8 @@ class Repository:
                 raise PointFailure(self.trouble)
             token, names = self.hub_kwargs.get("token"), None
             try:
-                info = huggingface_hub.model_info(self.name, revision=self.revision, token=token, timeout=_PATIENCE)
-                names = info.siblings and [file.rfilename for file in info.siblings]
+                info = huggingface_hub.model_info(self.name, revision=self.revision, token=token, timeout=10)
+                names = [file.rfilename for file in info.siblings] if info.siblings else None
             except errors.HfHubHTTPError as error:
                 if _status(error) not in (403, 404):  # a mirror may serve files alone
                     raise
