@@ -2,18 +2,30 @@
 
 import json
 import os
-import tracemalloc
+import subprocess
+import sys
 
 import pytest
 from support.workloads import read
 
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.hf.data import files
-from steadybench.hf.data.splits import fingerprint
 
 TEXTS = ["Café, au lait", "NA", 'a "fine" film; really']
 QUOTED = ['"Café, au lait"', "NA", '"a ""fine"" film; really"']
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+SAMPLING = """
+import sys
+from steadybench.config.experiment import Experiment
+from steadybench.hf.data import rows, splits
+from steadybench.measure.session import Session
+from steadybench.system.memory import own_memory
+point = Experiment.from_dict({"backend": {"model": "unread"}, "scenario": {"inputs": sys.argv[1], "input_rows": 100}})
+before = own_memory("VmHWM")
+found = rows.Rows(Session(point), point.scenario, "text")
+splits.fingerprint(found.table.dataset)
+print(len(found), found.available, own_memory("VmHWM") - before)
+"""
 
 
 def table(header, pattern, end="\n"):
@@ -163,21 +175,13 @@ def test_a_long_json_list_is_read_item_by_item(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "header", "row", "count"),
-    [
-        ("a.csv", "text,id\n", "{},1\n", 20_000),
-        pytest.param("a.csv", "text,id\n", "{},1\n", 10**6, marks=pytest.mark.slow),
-        pytest.param("a.jsonl", "", '{{"text": "{}"}}\n', 10**6, marks=pytest.mark.slow),
-    ],
+    ("name", "header", "row"), [("a.csv", "text,id\n", "{},1\n"), ("a.jsonl", "", '{{"text": "{}"}}\n')]
 )
+@pytest.mark.parametrize("count", [20_000, pytest.param(10**6, marks=pytest.mark.slow)])
 def test_a_large_file_is_sampled_in_bounded_memory(tmp_path, name, header, row, count):
     with (tmp_path / name).open("w") as file:
         file.write(header)
-        file.writelines(row.format(f"{number} {'word ' * 20}") for number in range(count))
-    read(saved(tmp_path, "first.txt", "so that the imports are done"))
-    tracemalloc.start()
-    rows = read(tmp_path / name, input_rows=100)
-    fingerprint(rows.table.dataset)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert (len(rows), rows.available) == (100, count) and peak < 2**20 < (tmp_path / name).stat().st_size / 2
+        file.writelines(row.format(f"{number} {'word ' * 30}") for number in range(count))
+    done = subprocess.run([sys.executable, "-c", SAMPLING, tmp_path / name], capture_output=True, check=True)
+    rows, available, growth = map(int, done.stdout.split())
+    assert (rows, available) == (100, count) and growth < 2 * 2**20 < (tmp_path / name).stat().st_size

@@ -26,6 +26,7 @@ from steadybench.hf.tasks import feeds
 from steadybench.hf.tasks.inputs import InputMaker
 from steadybench.measure.engine import Scoring, Subject, Workload
 from steadybench.measure.session import Session
+from steadybench.system import environment
 
 # Decorators and inner models read these out of **kwargs.
 _ALWAYS = ("return_dict", "use_cache", "interpolate_pos_encoding")
@@ -76,15 +77,19 @@ class TransformersSubject(Subject):
         if (original := for_reference(self.session)) is not self.session:
             data.append(Pretrained(original).fingerprint())
         files = "+".join(source.fingerprint() for source in (self.source, self.draft) if source)
-        return {"model_files": files} | ({"data_files": digest(data)} if data else {})
+        found = {"model_files": files, "libraries": environment.library_versions(self.source.library)}
+        return found | ({"data_files": digest(data)} if data else {})
 
     def resolved(self) -> dict[str, Any]:
         return {
             "task": self.task.name,
             "processor": self._processor,
-            "library": "transformers",
+            "library": self.source.library,
             "model_type": self.source.config.model_type,
         }
+
+    def effective(self) -> dict[str, Any]:
+        return self.source.effective()
 
     def module(self) -> Any:
         return self.source.as_shipped(dtype=torch.float32).eval()

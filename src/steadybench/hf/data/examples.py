@@ -46,7 +46,7 @@ class Tokens:
         limit = context(source.task_config, "decoder" if task.name == "text-generation" else "encoder")
         if length and limit and length > limit:
             raise Unsupported(f"scenario.max_length={length} is longer than the model's context of {limit}. Lower it.")
-        usual = _LENGTHS.get(task.name, _USUAL_LENGTH)
+        usual, self._as_read = source.max_tokens or _LENGTHS.get(task.name, _USUAL_LENGTH), source.as_read
         self.length = length or min(usual, limit or usual)
         # A question may take a third of a window, and its context still has to move on.
         room = self.length - self.tokenizer.num_special_tokens_to_add(task.name == "question-answering")
@@ -61,6 +61,7 @@ class Tokens:
 
     def cut(self, *texts: str, **options: Any) -> tuple[Piece, bool]:
         """One text or a pair in one piece, and whether its end had to be cut off."""
+        texts = tuple(map(self._as_read, texts))
         fields = self.tokenizer(*texts, verbose=False, **options)
         is_long = len(fields["input_ids"]) > self.length
         if is_long:

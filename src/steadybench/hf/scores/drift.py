@@ -230,21 +230,27 @@ def compare(reference: Any, predictions: torch.Tensor) -> record.Row:
     }
 
 
-def for_reference(session: Session, task: str | None = None, adapter: str | None = None) -> Session:
-    """The session itself, or one whose model is `scenario.drift_reference` under the same adapter."""
+def for_reference(session: Session, **keys: str | None) -> Session:
+    """The session itself, or one whose model is `scenario.drift_reference`, with these keys of the backend."""
     experiment, config = session.experiment, session.experiment.scenario
     if not (isinstance(config, InferenceConfig) and config.drift and config.drift_reference):
         return session
     # What describes the measured model's own repository does not carry over to another.
     shared = ("token", "cache_dir", "local_files_only", "trust_remote_code")
     loader = {key: value for key, value in experiment.backend.model_kwargs.items() if key in shared}
-    backend = {"model": config.drift_reference, "task": task, "adapter": adapter, "model_kwargs": loader}
+    backend = {"model": config.drift_reference, "model_kwargs": loader, **keys}
     return replace(session, experiment=Experiment.from_dict({"backend": backend}))
+
+
+def _as_run(source: Source) -> dict[str, str | None]:
+    """What its original must share with it."""
+    adapter = source.adapter.name if source.adapter else None
+    return {"task": source.task.name, "library": source.library, "adapter": adapter}
 
 
 def _original(source: Source) -> Source:
     """The model that the reference is made from, as it is stored."""
-    session = for_reference(source.session, source.task.name, source.adapter.name if source.adapter else None)
+    session = for_reference(source.session, **_as_run(source))
     original: Source = locate(session.experiment.model.implementation)(session)
     if getattr(original.config, "quantization_config", None):
         raise Unsupported(
@@ -267,12 +273,10 @@ def _answer(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     return ids[:, :-1]
 
 
-def make_reference(
-    session: Session, folder: str, count: int, task: str, adapter: str | None, is_answered: bool
-) -> None:
+def make_reference(session: Session, folder: str, count: int, is_answered: bool, **keys: str | None) -> None:
     """Job: run the checkpoint in float32 on the CPU, with no option applied, on the inputs in `folder`."""
     session.report(Progress("running the float32 reference"))
-    session = for_reference(session, task, adapter)
+    session = for_reference(session, **keys)
     model = locate(session.experiment.model.subject)(session).module()
     for index in range(count):
         session.report(Progress("running the float32 reference", index, count))
@@ -289,7 +293,7 @@ def make_reference(
                 "scenario.drift has no reference: the model gives NaN or infinity in float32 too. Check the checkpoint."
             )
         kept = summary(predictions, has_classes) | {name: ids.numpy() for name, ids in answer.items()}
-        if task == "feature-extraction" and not has_classes:
+        if keys["task"] == "feature-extraction" and not has_classes:
             kept["embedding"] = _embedding(outputs)
         np.savez(path, **kept)
 
@@ -317,9 +321,8 @@ class Drift:
         def build(folder: Path) -> None:
             for index, probe in enumerate(flat):
                 np.savez(folder / f"{index}.npz", positions=np.array(probe.positions, int), **probe.inputs)
-            arguments = {"count": len(flat), "task": source.task.name, "is_answered": is_answered}
-            adapter = source.adapter.name if source.adapter else None
-            session.aside(f"{__name__}.make_reference", folder=str(folder), adapter=adapter, **arguments)
+            arguments = {"count": len(flat), "is_answered": is_answered, **_as_run(source)}
+            session.aside(f"{__name__}.make_reference", folder=str(folder), **arguments)
 
         self._folder = cache.entry("drift", key, build)
 

@@ -58,7 +58,8 @@ class Texts(ModelFeed):
         tokenizer.truncation_side = processors.given("truncation_side") or ("left" if is_prompt else "right")
         context = text.context(maker.config, "decoder" if is_prompt else "encoder")
         room = (context or _NO_LIMIT) - (maker.new_tokens if is_prompt else 0)
-        self.tokens.length = maker.asked("sequence_length") or min(room, int(tokenizer.model_max_length))
+        usual = source.max_tokens or int(tokenizer.model_max_length)
+        self.tokens.length = maker.asked("sequence_length") or min(room, usual)
         self.limit = self.tokens.length if self.tokens.length < _NO_LIMIT / 2 else None
         for key in maker.session.experiment.backend.processor_kwargs.keys() - {*CALL_KEYS}:
             processors.given(key)  # the tokenizer was made with them all

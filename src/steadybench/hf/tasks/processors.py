@@ -84,6 +84,8 @@ class Processors:
 
     def whole(self, auto: str = "AutoProcessor") -> Any:
         """The processor itself, for a model whose inputs cannot be worked out from its config."""
+        if not self._named and (own := self._source.own_processor()):
+            return own
         need = f"These inputs of a {self._source.config.model_type} model can be made only by its processor."
         if not self._find(_SETTINGS_FILES):
             raise Unsupported(f"{need} {self._files.name} has none, so name one with backend.processor.")
