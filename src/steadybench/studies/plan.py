@@ -19,9 +19,9 @@ from steadybench.launchers.interpreter import device_variables
 from steadybench.studies.bench import Bench, Entrant, Observer, Player
 from steadybench.system import cgroup, environment, gpus
 
-FIGURES = ("parameters", "weights", "cache")
-# A point is tight when these would not fit beside it: activations, and the libraries of each process.
-_WORKING_SHARE = 0.15
+FIGURES = ("parameters", "weights", "cache", "activations")
+# A point is tight when these would not fit beside it: the error of its estimate, and each process's libraries.
+_MARGIN = 0.15
 _PROCESS_BYTES = 2**29
 
 
@@ -30,13 +30,15 @@ class Estimate:
     """Bytes are those of one rank."""
 
     device: str | None = None  # cpu, cuda or mps
-    quantization: str | None = None  # that of a checkpoint which is quantized already
     parameters: int | None = None
     weights: int | None = None
     cache: int | None = None
+    activations: int | None = None
+    peak: int | None = None  # of the device's memory; on a CPU, above that of the imports
     unknown: dict[str, str] = field(default_factory=dict)  # figure → why
     caveats: list[str] = field(default_factory=list)
     cache_on_host: bool = False
+    quantization: str | None = None  # that of a checkpoint which is quantized already
 
 
 class Estimator(ExitStack):
@@ -93,7 +95,7 @@ class _Room(NamedTuple):
 
     @property
     def load(self) -> tuple[bool, float]:
-        return self.need > self.size, (self.need * (1 + _WORKING_SHARE) + self.processes * _PROCESS_BYTES) / self.size
+        return self.need > self.size, (self.need * (1 + _MARGIN) + self.processes * _PROCESS_BYTES) / self.size
 
 
 class Machine:
@@ -111,7 +113,7 @@ class Machine:
             return Fit("unknown", "backend.device_map places the modules one by one")
         if "max_memory" in experiment.backend.model_kwargs and placement in STRATEGIES:
             return Fit("unknown", "backend.model_kwargs.max_memory decides what is offloaded")
-        need = (estimate.weights or 0) + (estimate.cache or 0)
+        need = (estimate.weights or 0) + (estimate.cache or 0) + (estimate.activations or 0)
         ranks = experiment.launcher.nproc_per_node if isinstance(experiment.launcher, TorchrunConfig) else 1
         if estimate.device == "cuda":
             cache = (estimate.cache or 0) if estimate.cache_on_host else 0

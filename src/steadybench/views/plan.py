@@ -12,17 +12,17 @@ from steadybench.views.sweep import footnotes, setting_text, short_names
 
 Sizes = dict[int, tuple[Estimate, Fit]]  # by the point's number; one that is refused has none
 
-_HEADERS = {"parameters": "parameters", "weights": "weights", "cache": "KV cache"}
+_HEADERS = {"parameters": "parameters", "weights": "weights", "cache": "KV cache", "activations": "activations"}
 _STYLES = {"no": "red", "tight": "yellow", "offloaded": "yellow"}
 _VERDICTS = {
     "no": ("will not fit", "more than {room}. Use a smaller dtype, batch or length, or quantize."),
-    "tight": ("tight", "which leaves little of {room} for activations and libraries."),
+    "tight": ("tight", "which leaves little of {room} for the libraries and for error."),
     "offloaded": ("offloaded", "more than {room}, so backend.device_map will offload a part, and calls will be slow."),
 }
 
 
 def _cells(estimate: Estimate, fit: Fit) -> list[str]:
-    sizes = (estimate.weights, estimate.cache)
+    sizes = (estimate.weights, estimate.cache, estimate.activations, estimate.peak)
     return [
         "unknown" if estimate.parameters is None else f"{estimate.parameters:,}",
         *("unknown" if size is None else units.quantity(size, "B") if size else "none" for size in sizes),
@@ -36,7 +36,7 @@ def _fit_lines(sizes: Sizes) -> Iterator[Line]:
         needs = [sizes[number][1].need for number in numbers]
         need = " to ".join(dict.fromkeys(units.quantity(pick(needs), "B") for pick in (min, max)))
         tag, ending = _VERDICTS[verdict]
-        text = f"Weights and cache take {need}, " + ending.format(room=f"{place} ({units.quantity(room, 'B')})")
+        text = f"The model and its call take {need}, " + ending.format(room=f"{place} ({units.quantity(room, 'B')})")
         yield Line(text, f"bold {_STYLES[verdict]}", tag + where(numbers))
 
 
@@ -51,8 +51,8 @@ def _caveats(estimate: Estimate, fit: Fit) -> Iterator[str]:
 
 def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
     keys = varying_keys(rows) or [key for key in rows[0].settings if not key.endswith(".name") or "quant" in key]
-    figures = [*_HEADERS.values(), "fits"] if sizes else []
-    table = Table(["#", *short_names(keys), *figures, "state"], "r" + "l" * len(keys) + "rrrl"[: len(figures)] + "l")
+    figures = [*_HEADERS.values(), "peak", "fits"] if sizes else []
+    table = Table(["#", *short_names(keys), *figures, "state"], "r" + "l" * len(keys) + "rrrrrl"[: len(figures)] + "l")
     for number, row in enumerate(rows, 1):
         cells = _cells(*sizes[number]) if number in sizes else [""] * len(figures)
         stored = {"quantization.name": sizes[number][0].quantization} if number in sizes else {}
@@ -65,7 +65,7 @@ def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
     caveats = grouped((text, number) for number, size in sizes.items() for text in _caveats(*size))
     notes = [*_fit_lines(sizes), *footnotes(rows), *(note(text, numbers) for text, numbers in caveats.items())]
     if any((rows[number - 1].setting("launcher.nproc_per_node") or 1) > 1 for number in sizes):
-        notes.append(note("With several ranks, the weights and the cache are those of one rank."))
+        notes.append(note("With several ranks, the sizes are those of one rank."))
     if checked.repeats:
         notes.append(note(f"left out {units.counted(checked.repeats, 'point')} equal to an earlier one."))
     if any(row.status == "has a result" for row in rows):

@@ -1,19 +1,19 @@
-"""The worker's side of `bench plan`: the bytes of a model and its cache. It reads configs, and never a weight."""
+"""The worker's side of `bench plan`: the bytes of a model, its cache and a call. It never reads a weight."""
 
 import importlib
+import inspect
 import json
 import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -23,12 +23,13 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.engines.pytorch import kv
-from steadybench.engines.pytorch.base import because, device_name, placed
+from steadybench.engines.pytorch.activations import trace
+from steadybench.engines.pytorch.base import because, device_name
 from steadybench.engines.pytorch.compile import GROWING_CACHES
 from steadybench.engines.pytorch.engine import PyTorchEngine
 from steadybench.engines.pytorch.module import matching
 from steadybench.engines.pytorch.quantizers import Bnb
-from steadybench.hf.models import internals
+from steadybench.hf.models import census, internals
 from steadybench.hf.subject import TransformersSubject
 from steadybench.hf.tasks import text
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
@@ -41,6 +42,12 @@ _BLOCK, _BLOCK_OF_SCALES = 64, 256  # bitsandbytes' numbers for each scale
 _SPLIT = re.compile("colwise|rowwise")
 _ONE_TOKEN: Inputs = {"input_ids": np.zeros((1, 1), dtype=np.int64)}
 _TEXT_SIDES: dict[str, Any] = {"text.prompt": "decoder", "text.source_and_target": "encoder"}
+_LIBRARY_BYTES = 20 * 2**20  # the kernels' code and buffers, which the first call brings in
+_PAGES_OF_A_ROW = 2**16  # what Linux maps of a file around each place that is read
+_MAPPED = (
+    "The peak comes while the checkpoint is converted, and counts its mapped file. The system can drop those pages, so "
+    "`fits` leaves them out."
+)
 T = TypeVar("T")
 _outline = lru_cache(maxsize=1)(PyTorchEngine.outline)  # only the last model's, so that the worker stays small
 
@@ -65,29 +72,6 @@ def _is_split(name: str, plan: dict[str, Any]) -> bool:
     return any(_SPLIT.search(str(plan.get(key))) for key in (general, general.rpartition(".")[0]))
 
 
-class _NoValues(TorchDispatchMode):
-    """A tensor on `meta` has no values. Code that asks for one, to choose a mask or a rotary table, gets zero."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
-            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
-        return func(*args, **kwargs or {})
-
-
-def _traced(model: Any, dtype: torch.dtype, arrays: Inputs) -> list[kv.Layer]:
-    """Runs an outline once, to see what it caches. It changes the outline's dtype. Raises Unavailable."""
-    inputs = placed({name: torch.from_numpy(array) for name, array in arrays.items()}, "meta", dtype)
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long, device="meta")
-    internals.batch_experts(model)
-    try:
-        with torch.no_grad(), _NoValues():
-            output = model.to(dtype).eval()(**inputs, use_cache=True)
-    except Exception as error:
-        raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
-    return kv.layers(kv.cache_in(output))
-
-
 class Memo:
     """Remembers answers, and failures as Unavailable, by a JSON key."""
 
@@ -107,6 +91,14 @@ class Memo:
         return answer
 
 
+class _Call(NamedTuple):
+    scenario: InferenceConfig
+    new_tokens: int  # 0 for a forward call
+    uses_cache: bool
+    cache_kind: str | None
+    copies: int  # of each row, for beams or several answers
+
+
 class Sizes:
     """The figures of one point. What it learns of its model stays in `models`, for that model's other points."""
 
@@ -118,7 +110,8 @@ class Sizes:
         # Another engine runs a float32 copy of the plain model.
         self.options = spec if isinstance(spec, PyTorchConfig) else PyTorchConfig(torch_dtype="float32")
         memo = self._memo = models.get(
-            [asdict(session.experiment.model), spec.model_kwargs, spec.task, spec.adapter], Memo
+            [asdict(session.experiment.model), spec.model_kwargs, spec.task, spec.adapter, self.options.draft_model],
+            Memo,
         )
         self._subject = memo.get("subject", lambda: TransformersSubject(session))
         self._first = memo.get("engine", self._engine)  # that of the model's first point
@@ -131,6 +124,20 @@ class Sizes:
         found = (self.config.dtype or self.source.config.dtype) if asked in (None, "auto") else asked
         self.knows_dtype = found is not None  # otherwise only the weights themselves could tell
         self._dtype: torch.dtype = getattr(torch, found) if isinstance(found, str) else found or torch.float32
+        self._models = models
+        self.caveats: list[str] = []
+
+    @cached_property
+    def draft(self) -> "Sizes | None":
+        """It runs in this model's dtype, on the same inputs."""
+        if not self._subject.draft:
+            return None
+        backend = self._subject.draft.session.experiment.asked["backend"] | {
+            "torch_dtype": census.dtype_name(self._dtype)
+        }
+        experiment = Experiment.from_dict({"backend": backend})
+        experiment.scenario = self._session.experiment.scenario
+        return Sizes(replace(self._session, experiment=experiment), self._device, self._models)
 
     def _engine(self) -> PyTorchEngine:
         return PyTorchEngine(self._session, self._subject, Workload())
@@ -184,25 +191,61 @@ class Sizes:
             sizes |= {name: 4 * weight.numel() for name, weight in model.get_submodule(path).named_parameters(path)}
         return sizes
 
-    def cache_bytes(self) -> int:
-        """Of one rank, at the end of a call."""
-        scenario, spec = self._session.experiment.scenario, self._session.experiment.backend
-        if not (self.task.generates and isinstance(spec, PyTorchConfig)):
-            return 0
+    @cached_property
+    def _call(self) -> _Call:
+        scenario = self._session.experiment.scenario
         if not isinstance(scenario, InferenceConfig):
             raise Unavailable("the data decides how long the inputs are")
-        new_tokens = 0 if scenario.method == "forward" else scenario.new_tokens or NEW_TOKENS
-        defaults = {"use_cache": getattr(text_part(self.config, "decoder"), "use_cache", True)}
-        if new_tokens:
-            settings = defaults | self.source.generation_settings | {"num_beams": 1} | scenario.generate_kwargs
-        else:
-            settings = defaults | scenario.forward_kwargs
-        kind = spec.cache_implementation or settings.get("cache_implementation") if new_tokens else None
-        if settings["use_cache"] is False:
+        caches = self.task.generates and isinstance(self._session.experiment.backend, PyTorchConfig)
+        defaults = {"use_cache": caches and getattr(text_part(self.config, "decoder"), "use_cache", True)}
+        if not caches or scenario.method == "forward":
+            return _Call(
+                scenario, 0, caches and (defaults | scenario.forward_kwargs)["use_cache"] is not False, None, 1
+            )
+        asked = scenario.generate_kwargs
+        settings = defaults | self.source.generation_settings | asked
+        kind = self.options.cache_implementation or settings.get("cache_implementation")
+        copies = max(asked.get("num_beams") or 1, asked.get("num_return_sequences") or 1)
+        return _Call(scenario, scenario.new_tokens or NEW_TOKENS, settings["use_cache"] is not False, kind, copies)
+
+    def _batch(self) -> tuple[Inputs, int]:
+        """The inputs of the largest call, as a batch and the number of times that it is repeated."""
+        scenario, new_tokens = self._call.scenario, self._call.new_tokens
+        shapes, spec = scenario.input_shapes, self._session.experiment.backend
+        reading = [new_tokens, spec.processor, spec.processor_kwargs]
+        if scenario.inputs:
+
+            def largest() -> Inputs:
+                return TransformersSubject(self._session).workload(scenario).inputs
+
+            return self._memo.get(["rows", asdict(scenario), reading], largest), 1
+        one = replace(shapes, batch_size=1)
+        maker = InputMaker(self._session, self.source, one, new_tokens)
+        if side := _TEXT_SIDES.get(self.task.inputs):  # lengths alone, so that no tokenizer is read
+            length = text.fit(maker, "sequence_length", side, text.SHORT, new_tokens if side == "decoder" else 0)
+            inputs = {"input_ids": np.zeros((1, length), np.int64)}
+            inputs["attention_mask"] = np.full((1, length), not shapes.padding, np.int64)
+            if side == "encoder" and not new_tokens:
+                inputs["decoder_input_ids"] = np.zeros((1, shapes.decoder_sequence_length or length), np.int64)
+            return inputs, shapes.batch_size
+        return self._memo.get(["row", asdict(one), reading], maker.make), shapes.batch_size
+
+    def _layers(self, inputs: Inputs) -> list[kv.Layer]:
+        key = ["cache", self._dtype, {name: array.shape for name, array in inputs.items()}]
+        return self._memo.get(
+            key, lambda: kv.layers(trace(_outline(self._first), self._dtype, inputs, use_cache=True).cache)
+        )
+
+    def cache_bytes(self) -> int:
+        """Of one rank, at the end of a call."""
+        if not (self.task.generates and self._call.uses_cache):
             return 0
+        _, new_tokens, _, kind, copies = self._call
         if kind == "quantized":
             raise Unavailable("the cache is quantized")
-        layers, prompt, source = self._prompt(scenario, new_tokens)
+        inputs, times = self._batch()
+        rows = len(next(iter(inputs.values()))) if self._call.scenario.inputs else 1
+        layers, prompt, source = self._prompt({name: array[: len(array) // rows] for name, array in inputs.items()})
         tokens = prompt + max(0, new_tokens - 1)  # the last token is never fed back
 
         def held(layer: kv.Layer) -> int:
@@ -212,34 +255,87 @@ class Sizes:
             return min(tokens, layer.window - 1) if layer.window and kind in GROWING_CACHES else tokens
 
         total = sum(layer.bytes_at(held(layer)) for layer in layers)
-        rows = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
-        return int(scenario.input_shapes.batch_size * rows * total // self._shards())
+        return int(times * rows * copies * total // self._shards())
 
-    def _prompt(self, scenario: InferenceConfig, new_tokens: int) -> tuple[list[kv.Layer], int, int]:
+    @property
+    def _has_image_tokens(self) -> bool:
+        return getattr(self.config, "image_token_id", None) is not None
+
+    def _prompt(self, row: Inputs) -> tuple[list[kv.Layer], int, int]:
         """The cache's layers for one row, the tokens that the decoder starts from, and those that it attends across."""
-        shapes, dtype = replace(scenario.input_shapes, batch_size=1, padding=0.0), self._dtype
-        maker = InputMaker(self._session, self.source, shapes, new_tokens)
+        target = row["decoder_input_ids"].shape[1] if "decoder_input_ids" in row else None
+        if side := _TEXT_SIDES.get(self.task.inputs):
+            length = row["input_ids"].shape[1]
+            return self._layers(_ONE_TOKEN), *((length, 0) if side == "decoder" else (target or 1, length))
+        if self._has_image_tokens and "input_ids" in row:
+            with suppress(Unavailable):  # the images' tokens are among those, but some models insist on an image
+                return self._layers(_ONE_TOKEN), row["input_ids"].shape[1], 0
+        layers = self._layers(row)
+        own, across = (max((x.tokens for x in layers if x.cross == cross), default=0) for cross in (False, True))
+        return layers, target or own, across
 
-        def traced(key: Any, inputs: Inputs) -> list[kv.Layer]:
-            return self._memo.get(["cache", dtype, key], lambda: _traced(_outline(self._first), dtype, inputs))
+    def _peak(self, inputs: Inputs, copies: int) -> int:
+        """Of the pass over the prompt. Under generate it gives the last token's logits alone, if the model can."""
+        call = self._call
+        kwargs = {"use_cache": call.uses_cache} if self.task.generates else {}
+        if not call.new_tokens:
+            kwargs = {**call.scenario.forward_kwargs, **kwargs}
+        elif "logits_to_keep" in inspect.signature(self.source.task_class.forward).parameters:
+            kwargs |= {"logits_to_keep": 1}
+        is_eager = self.options.attn_implementation == "eager" or self.options is not self._session.experiment.backend
+        shapes = {name: (array.shape, name == "attention_mask" and array.all()) for name, array in inputs.items()}
 
-        if side := _TEXT_SIDES.get(self.task.inputs):  # lengths alone, so that no tokenizer is read
-            length = text.fit(maker, "sequence_length", side, text.SHORT, new_tokens if side == "decoder" else 0)
-            if side == "decoder":
-                return traced(None, _ONE_TOKEN), length, 0
-            return traced(None, _ONE_TOKEN), 1 if new_tokens else shapes.decoder_sequence_length or length, length
+        def run() -> int:
+            model = _outline(self._first, "eager") if is_eager else _outline(self._first)
+            found = trace(model, self._dtype, inputs, copies, **kwargs)
+            return found.resident_peak if self._device == "cpu" else found.peak
 
-        def from_inputs() -> tuple[list[kv.Layer], int, int]:
-            inputs = maker.make()
-            if getattr(self.config, "image_token_id", None) is not None and "input_ids" in inputs:
-                with suppress(Unavailable):  # the images' tokens are among those, but some models insist on an image
-                    return traced(None, _ONE_TOKEN), inputs["input_ids"].shape[1], 0
-            layers = traced(key, inputs)
-            own, across = (max((x.tokens for x in layers if x.cross == cross), default=0) for cross in (False, True))
-            return layers, inputs["decoder_input_ids"].shape[1] if "decoder_input_ids" in inputs else own, across
+        return self._memo.get(["peak", self._dtype, self._device, is_eager, shapes, copies, kwargs], run)
 
-        key = [asdict(shapes), bool(new_tokens), self.options.processor, self.options.processor_kwargs]
-        return self._memo.get(["prompt", dtype, key], from_inputs)
+    def activation_bytes(self) -> int:
+        """The most that a call holds beyond the weights and the cache at its end."""
+        call, (inputs, times) = self._call, self._batch()
+        if call.new_tokens and not call.uses_cache and _TEXT_SIDES.get(self.task.inputs) == "decoder":
+            inputs = {name: np.pad(array, ((0, 0), (0, call.new_tokens - 1)), "edge") for name, array in inputs.items()}
+        try:
+            peak = self._peak(inputs, times * call.copies)
+        except Unavailable:
+            if not (self._has_image_tokens and "input_ids" in inputs):
+                raise
+            peak = self._peak({"input_ids": inputs["input_ids"]}, times * call.copies)
+            self.caveats.append("The activations leave out those of the image encoder.")
+        cache = 0
+        with suppress(Unavailable):  # then the prompt's part of it counts here
+            cache = self.cache_bytes()
+        if not call.new_tokens:
+            return max(0, peak - cache)
+        decoder = text_part(self.config, "decoder")
+        # A step copies one layer's cache to grow it, and holds each row's logits thrice in float32.
+        logits = 12 * times * call.copies * len(next(iter(inputs.values()))) * getattr(decoder, "vocab_size", 0)
+        return int(max(peak - cache, cache // getattr(decoder, "num_hidden_layers", 1) + logits))
+
+    def peak_bytes(self, weights: int, rest: int) -> int:
+        """What a worker on a CPU adds to its imports. A checkpoint is mapped, and counts as far as it is read."""
+        if self.source.random_weights or self.options is not self._session.experiment.backend:
+            return weights + rest + _LIBRARY_BYTES
+        stored = self.config.dtype or self.source.config.dtype or torch.float32
+        if stored != self._dtype or not isinstance(self._quantization, NoQuantization):
+            file = self.parameters * stored.itemsize
+            if file > rest:
+                self.caveats.append(_MAPPED)
+            return int(weights + max(file, rest) + _LIBRARY_BYTES)
+        inputs, times = self._batch()
+        if "input_ids" in inputs and not self._call.scenario.inputs:
+            read = (inputs["input_ids"].size + self._call.new_tokens) * times * _PAGES_OF_A_ROW
+            with suppress(Unavailable):
+                weights -= max(0, self._memo.get("table", self._looked_up) * stored.itemsize - read)
+        return weights + rest + _LIBRARY_BYTES
+
+    def _looked_up(self) -> int:
+        """The numbers in the table of tokens, unless the model's head multiplies by all of it."""
+        model = _outline(self._first)
+        is_tied = model.get_output_embeddings() is not None and getattr(self.config, "tie_word_embeddings", False)
+        return 0 if is_tied else int(model.get_input_embeddings().weight.numel())
 
 
 def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
@@ -250,8 +346,11 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
     try:
         sizes = Sizes(Session(experiment, cleanup=session.cleanup), device, session.kept)
     except Exception as error:
-        return {"device": device, "unknown": dict.fromkeys(("parameters", "weights", "cache"), because(error))}
-    answer: dict[str, Any] = {"device": device, "parameters": sizes.parameters, "unknown": {}, "caveats": []}
+        return {
+            "device": device,
+            "unknown": dict.fromkeys(("parameters", "weights", "cache", "activations"), because(error)),
+        }
+    answer: dict[str, Any] = {"device": device, "parameters": sizes.parameters, "unknown": {}, "caveats": sizes.caveats}
     answer["cache_on_host"] = str(sizes.options.cache_implementation).startswith("offloaded")
     if not (sizes.knows_dtype or experiment.model.random_because(experiment)):
         answer["caveats"].append("The model's config names no dtype, so float32 is assumed. Set backend.torch_dtype.")
@@ -262,9 +361,16 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
         )
     if sizes.options.peft_type or (sizes.source.adapter and not experiment.backend.merge_adapter):
         answer["caveats"].append("The figures leave out what the adapter adds.")
-    for name, figure in (("weights", sizes.weight_bytes), ("cache", sizes.cache_bytes)):
+    if sizes.options is not experiment.backend:
+        answer["caveats"].append("The activations are PyTorch's with eager attention. This engine's may differ.")
+    figures = {"weights": Sizes.weight_bytes, "cache": Sizes.cache_bytes, "activations": Sizes.activation_bytes}
+    for name, figure in figures.items():
         try:
-            answer[name] = figure()
+            each = [figure(model) for model in (sizes, sizes.draft) if model]
+            answer[name] = max(each) if name == "activations" else sum(each)  # the two models take turns
         except Exception as error:
             answer["unknown"][name] = because(error)
+    if not answer["unknown"]:
+        weights, rest = answer["weights"], answer["cache"] + answer["activations"]
+        answer["peak"] = sizes.peak_bytes(weights, rest) if device == "cpu" else weights + rest
     return answer
