@@ -186,7 +186,7 @@ class Composer:
             if map_at(data, group).get("_target_") and f"{group}._target_" in given:
                 data[group] = {key: item for key, item in data[group].items() if f"{group}.{key}" in given}
             if data.get("chdir"):
-                _anchor_paths(data.get(group))
+                anchor_paths(data.get(group))
         return data
 
     def experiment(self, lines: Sequence[str], sweeping: bool = False, number: int = 0) -> Experiment:
@@ -221,12 +221,12 @@ def _meant(error: UnknownKey, data: dict[str, Any]) -> str | None:
     return " or ".join([key for key in own if key.rpartition(".")[2] == near][:3]) or next(elsewhere, None)
 
 
-def _anchor_paths(section: Any) -> None:
+def anchor_paths(section: Any) -> None:
     """Under `chdir` the worker starts elsewhere, so each path to read from is made absolute."""
     for key, value in section.items() if isinstance(section, dict) else ():
         if isinstance(value, str) and is_path_key(str(key)) and os.path.exists(value):
             section[key] = os.path.abspath(value)
-        _anchor_paths(value)
+        anchor_paths(value)
 
 
 def _model_name(data: dict[str, Any]) -> str | None:

@@ -51,7 +51,7 @@ class Resume:
             except StoreError as error:
                 self._tell_once(f"{error} Its point is measured again, and the file is kept under another name.")
                 return None
-            if result.ok and self._holds(experiment, folder, result.environment):
+            if result.ok and self.holds(experiment, folder, result.environment):
                 return result
         return None
 
@@ -59,11 +59,11 @@ class Resume:
         """Take over the finished trials of an interrupted point."""
         for other in folder.unfinished_runs():
             trials = folder.unfinished(other)
-            if trials and self._holds(experiment, folder, trials[0]["ranks"][0]["environment"]):
+            if trials and self.holds(experiment, folder, trials[0]["ranks"][0]["environment"]):
                 folder.adopt_unfinished(other, run)
                 return
 
-    def _holds(self, experiment: Experiment, folder: PointFolder, then: Environment) -> bool:
+    def holds(self, experiment: Experiment, folder: PointFolder, then: Environment) -> bool:
         now = self._now(experiment, folder)
         if now is None:
             return False

@@ -1,10 +1,12 @@
-// A gate's verdicts, as intervals against their thresholds.
+// A gate's verdicts or a tune's points, as intervals against their thresholds.
 
 const VERDICT_MARKS = {
   pass: [COLOURS[0], "circle"],
   improvement: [COLOURS[2], "diamond"],
   inconclusive: [COLOURS[4], "square-open"],
   regression: [COLOURS[1], "x"],
+  leader: [COLOURS[2], "diamond"],
+  finalist: [COLOURS[0], "circle"],
 };
 
 function signedPercent(change) {
@@ -45,7 +47,7 @@ function drawGate(chart, rows) {
   }));
   chart.style.height = `${100 + 52 * rows.length}px`;
   plot(chart, traces, {
-    xaxis: { range, tickformat: "+~%", zeroline: true, zerolinecolor: GREY, title: axisTitle("Change from the baseline") },
+    xaxis: { range, tickformat: "+~%", zeroline: true, zerolinecolor: GREY, title: axisTitle(chart.dataset.axis) },
     yaxis: { range: [rows.length - 0.6, -0.6], visible: false, fixedrange: true },
     showlegend: true,
     shapes,
