@@ -109,6 +109,17 @@ def test_the_drafts_own_settings_do_not_change_the_work_from_call_to_call(start,
     assert scenario.finish()["environment"]["model_files"] != before
 
 
+@pytest.mark.slow
+def test_a_draft_runs_with_its_saved_adapter(start, llama, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(llama), config)
+    adapted.save_pretrained(tmp_path)
+    draft, prompt = start(llama, f"backend.draft_model={tmp_path}").engine.draft, torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(draft(prompt).logits, adapted(prompt).logits)
+
+
 def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
     model, draft = with_tokenizer(tmp_path / "model", "abcdef"), with_tokenizer(tmp_path / "draft", "fedcbag")
     greedy = start(model, THIRTEEN).call()
@@ -132,6 +143,12 @@ def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
 )
 def test_what_cannot_work_is_refused_before_the_load(refusal, llama, bert, t5, overrides, words):
     assert re.search(words, refusal(llama, *(text.format(llama=llama, bert=bert, t5=t5) for text in overrides)))
+
+
+def test_lookup_runs_in_a_static_cache_that_has_room(start, refusal, llama):
+    static = (LOOKUP, "backend.cache_implementation=static", "scenario.new_tokens=40")
+    assert "Set scenario.generate_kwargs.max_cache_len" in refusal(llama, *static)
+    assert start(llama, *static, "scenario.generate_kwargs.max_cache_len=58").first_call["new_tokens"] == 40
 
 
 def test_a_draft_that_fails_is_named(start, llama, tmp_path):

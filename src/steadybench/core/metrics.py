@@ -60,7 +60,7 @@ _ROWS = (
     _rate("image.throughput", "Images", "images/s", samples.image_rates, method="forward", column="images/s"),
     _rate("decode.throughput", "Decode throughput", "tokens/s", samples.decode_rates, method="generate"),
     _rate("speculation.acceptance_rate", "Acceptance rate", "share", tokens.acceptance_rate),
-    _rate("speculation.tokens_per_step", "Tokens a step", "tokens", tokens.tokens_per_step),
+    _rate("speculation.tokens_per_step", "Tokens a step", "tokens", tokens.tokens_per_step, column="tokens/step"),
     Definition("speculation.step_latency", "Time between steps", "s", tokens.step_latencies, method="generate"),
     Definition("load.latency", "Load", "s", lambda ranks: [max(rank["load"] for rank in ranks)]),
     Definition("first_call.latency", "First call", "s", lambda ranks: [max(r["first_call"]["latency"] for r in ranks)]),

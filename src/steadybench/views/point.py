@@ -12,6 +12,7 @@ from steadybench.core.metrics import METRICS, definition, is_score
 from steadybench.core.result import Effective, Rank, Result
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
+from steadybench.views.inputs import about_inputs
 from steadybench.views.notices import note, of_point
 
 _NEAR = 0.4  # of a limit; below that, most of the time goes elsewhere
@@ -206,7 +207,15 @@ def _efficiency(result: Result) -> Document:
     rows = list(_rates(result, ranks))
     if not (width := max(map(len, rows), default=0)):
         return notes
-    headers = ["Efficiency", "Work", "Achieved", "This machine's limit", "Share", "Bound by"]
+    is_mixed = result.effective.get("inputs", {}).get("batches", 1) > 1
+    headers = [
+        "Efficiency" + ", largest batch" * is_mixed,
+        "Work",
+        "Achieved",
+        "This machine's limit",
+        "Share",
+        "Bound by",
+    ]
     return [Table(headers[:width], "lrrrrl"[:width], [row + [""] * (width - len(row)) for row in rows]), Line(), *notes]
 
 
@@ -236,6 +245,7 @@ def describe(result: Result, most_operators: int = 5) -> Document:
         Line(_model_name(result) + size, "bold"),
         Line(" · ".join(_work(result.effective))),
         Line(" · ".join(_setup(result))),
+        *about_inputs(result),
         Line(),
         *_scores(result),
         *_figures(result),

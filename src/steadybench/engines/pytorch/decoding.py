@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig, GenerationMixin
 
 from steadybench.config.model import PretrainedConfig
@@ -29,7 +30,16 @@ _USERS_ALONE = (
 )
 _FEWEST = ("min_length", "min_new_tokens")
 _NEED_A_TOKENIZER = ("stop_strings", "token_healing")
-_RAW = (TypeError, ValueError, AttributeError, LookupError, AssertionError, NotImplementedError, ImportError)
+_RAW = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    AssertionError,
+    NotImplementedError,
+    ImportError,
+    StrictDataclassError,
+)
 # They choose which token comes, or how many. The count is recorded, and the choice costs nothing.
 _FREE = (
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens"),

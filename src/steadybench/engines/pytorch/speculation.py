@@ -59,6 +59,12 @@ class Speculation(Step):
                 raise Unsupported(f"{self._way} works on one sequence at a time, and {key} is {number}. Set {key}=1.")
         if (self.engine.source.generation_settings | workload.kwargs).get("use_cache") is False:
             raise Unsupported(f"{self._way} needs a cache, and use_cache is false. Set {_KEY}.use_cache=true.")
+        cache = self.config.cache_implementation or workload.kwargs.get("cache_implementation") or ""
+        if self.config.prompt_lookup and cache.endswith("static") and "max_cache_len" not in workload.kwargs:
+            raise Unsupported(
+                f"backend.prompt_lookup may propose tokens past the end of a static cache. Set {_KEY}.max_cache_len to "
+                "the longest prompt, the new tokens and the proposed ones together, or use a dynamic cache."
+            )
         if self.config.draft_model and self.config.splits_model:
             raise Unsupported("backend.draft_model cannot serve a model that is split over ranks. Remove it.")
 
@@ -82,6 +88,8 @@ class Speculation(Step):
             if not (draft.task.generates and draft.task_class.can_generate()):
                 raise Unsupported(f"{draft.name} is a {draft.task.name} model. Name one that generates.")
             draft.fetch()
+            if draft.adapter:
+                draft.adapter.prepare(merge=True)
         self._tokenizers = {}
         own, its = (part.task_config.get_text_config().vocab_size for part in (source, draft))
         if own != its:  # the proposals then go through text
@@ -116,7 +124,7 @@ class Speculation(Step):
     def _load_draft(self, source: Pretrained) -> Any:
         loader = {"dtype": self.engine.base.dtype, "device_map": {"": self.engine.devices()[0]}}
         with about_the_draft():
-            draft = source.instantiate(source.task_class, **loader).eval()
+            draft = source.as_shipped(merge=True, **loader).eval()
         set_aside(vars(draft.generation_config), "min_length", "min_new_tokens")
         return draft
 
@@ -128,7 +136,7 @@ class Speculation(Step):
         tokens, schedule, confidence = map((internals.generation_defaults() | saved).get, _OF_THE_DRAFT)
         return {
             "draft": {
-                "model": self._source.name,
+                "model": self.config.draft_model,
                 "parameters": census.parameter_count(draft),
                 "weight_bytes": census.weight_bytes(draft),
                 "same_vocabulary": not self._tokenizers,
