@@ -34,6 +34,7 @@ if find_spec("bitsandbytes"):  # diffusers imports it
     importlib.import_module(BNB_INTERNALS)
 
 import diffusers
+import diffusers.guiders
 import diffusers.loaders.lora_pipeline
 import diffusers.pipelines.pipeline_utils
 
@@ -118,8 +119,9 @@ class PipelineEngine(ModuleEngine):
                 f"A {subject.class_name} is no pipeline that makes images with a unet or a transformer. Time it as "
                 "model=custom with backend=python."
             )
-        # The loader would import each part's class inside the load time.
-        for library, name in (it for it in subject.index.values() if isinstance(it, list) and len(it) == 2):
+        # The loader would import each part's class inside the load time, and a scheduler those of its kin.
+        parts = [it for it in subject.index.values() if isinstance(it, list) and len(it) == 2]
+        for library, name in parts + [["diffusers", it.name] for it in diffusers.schedulers.KarrasDiffusionSchedulers]:
             if library in ("diffusers", "transformers"):
                 getattr(importlib.import_module(library), name, None)
         return found
