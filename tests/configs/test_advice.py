@@ -248,7 +248,9 @@ def checkpoints(llama, tmp_path_factory):
 def test_each_way_out_of_a_refused_model_leads_out(live, checkpoints, monkeypatch, words, prose):
     def refusal_of(words):
         try:
-            live("scenario.method=forward", "scenario.input_shapes.sequence_length=8", *words)
+            scenario = live("scenario.method=forward", "scenario.input_shapes.sequence_length=8", *words)
+            if scenario.config.drift:
+                scenario.engine.subject.drift(scenario.engine.workload, scenario.config)
         except (Unsupported, PointFailure) as refusal:
             return str(refusal)
         return None
