@@ -98,6 +98,17 @@ def test_random_inputs_keep_the_backbone_unless_the_library_is_named(python, ben
     assert ran == [("feature-extraction", 224), ("image-classification", 160)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_dynamic", "height"), [(True, 224), (False, 160)])
+def test_a_backbone_gets_its_own_size_only_if_it_takes_no_other(python, bench, tmp_path, is_dynamic, height):
+    sizes = {"input_size": [3, 160, 160], "fixed_input_size": True}
+    arguments = {"img_size": 160, "depth": 1, "dynamic_img_size": is_dynamic}
+    saved = {"architecture": "vit_tiny_patch16_224", "num_classes": 0, "pretrained_cfg": sizes, "model_args": arguments}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    keys = (f"backend.model={tmp_path}", f"launcher.python={python}", "backend.no_weights=true", *QUICK)
+    assert bench(*keys, "scenario.efficiency=false").ok["effective"]["input_shapes"]["height"] == height
+
+
 @pytest.mark.skipif(bool(find_spec("timm")), reason="timm is installed")
 def test_the_refusals(tmp_path, bert):
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "pretrained_cfg": {}}))

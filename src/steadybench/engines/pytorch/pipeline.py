@@ -137,7 +137,7 @@ class PipelineEngine(ModuleEngine):
         refuse_unknown("scenario.forward_kwargs", kwargs, known, subject.class_name)
         if kwargs.get("return_dict") is False:
             raise Unsupported("scenario.forward_kwargs.return_dict is refused: the images are counted. Remove it.")
-        arguments = {name: size for name, size in (("height", shapes.height), ("width", shapes.width)) if size}
+        arguments: dict[str, Any] = {name: vars(shapes)[name] for name in shapes.changed("height", "width")}
         if subject.task in ("image-to-image", "inpainting"):
             size = (shapes.height or _SOURCE_SIDE, shapes.width or _SOURCE_SIDE)
             noise = np.random.default_rng(self.config.seed).integers(256, size=(*size, 3), dtype=np.uint8)

@@ -4,6 +4,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 import transformers
 
 from steadybench.config.libraries import runs_as_shipped
@@ -12,6 +13,16 @@ from steadybench.config.schema import locate
 from steadybench.core.errors import Unsupported, missing_package
 from steadybench.hf.models.pretrained import Pretrained
 from steadybench.measure.session import Session
+
+
+def _insists(config: Any) -> bool:
+    """Whether it refuses the usual size of image. Some that state a fixed size take any."""
+    try:
+        with torch.device("meta"):
+            transformers.TimmWrapperModel(config).eval()(torch.empty(1, config.num_channels, 224, 224))
+    except Exception as error:
+        return isinstance(error, AssertionError)  # as timm checks sizes; any other is for want of weights
+    return False
 
 
 class Timm(Pretrained):
@@ -31,7 +42,7 @@ class Timm(Pretrained):
             raise Unsupported("backend.attn_implementation does not reach a timm model's layers. Remove it.")
         config, saved = super().config, self._settings["pretrained_cfg"]
         config.num_channels, *size = saved.get("input_size", (3, 224, 224))
-        if self._as_shipped or saved.get("fixed_input_size"):
+        if self._as_shipped or (saved.get("fixed_input_size") and _insists(config)):
             config.image_size = size
         if self._as_shipped and config.num_labels:
             config.architectures = ["TimmWrapperForImageClassification"]
