@@ -94,6 +94,26 @@ def test_a_pair_is_what_the_tokenizer_makes_of_it(live, tmp_path):
     assert {name: array.tolist() for name, array in scenario.engine.workload.inputs.items()} == dict(truth)
 
 
+@pytest.mark.parametrize(
+    "head",
+    ["BertForMaskedLM", "BertForTokenClassification", "BertForQuestionAnswering", "LlamaForSequenceClassification"],
+)
+def test_other_heads_take_a_padded_batch(tmp_path, head):
+    rows = [{"question": "the film", "context": "very good"}, {"question": "a", "context": "plot"}]
+    model, path = readers.save(tmp_path / "model", head), readers.write(tmp_path / "rows.csv", rows)
+    result = workloads.run(model, path, 2, drift=True)
+    assert result.effective["inputs"]["tokens"] == (12 if "Question" in head or "Sequence" in head else 7)  # pairs
+    assert result.value("quality.kl") == 0
+
+
+def test_what_cannot_take_rows_refuses_them(live, mixed, tmp_path):
+    with pytest.raises(Unsupported, match="a row for multiple-choice"):
+        workloads.run(readers.save(tmp_path / "model", "BertForMultipleChoice"), mixed)
+    (tmp_path / "mine.py").write_text("import torch\ndef make():\n    return torch.nn.ReLU(), torch.ones(2)\n")
+    with pytest.raises(Unsupported, match="model=custom makes its own inputs"):
+        live("model=custom", f"model.factory={tmp_path}/mine.py:make", f"scenario.inputs={mixed}")
+
+
 def chats(path, *texts):
     turns = [[{"from": "human", "value": text}, {"from": "gpt", "value": "dull"}] for text in texts]
     return readers.write(path, [{"conversations": conversation} for conversation in turns])
@@ -195,6 +215,18 @@ def test_a_changed_file_is_measured_again_and_none_of_its_text_is_kept(bench, en
     again = bench(*words)
     assert again.ok["effective"]["inputs"]["rows"] == 1 and "the data" in again.err
     assert "The inputs differ (2 rows against 1" in " ".join(bench("compare", before, again.folder).out.split())
+
+
+@pytest.mark.slow
+def test_both_sides_of_a_gate_meet_whole_passes(bench, encoder, mixed):
+    sides = ("--baseline", "scenario.input_shapes.batch_size=7", "--candidate", "scenario.input_shapes.batch_size=3")
+    words = (f"backend.model={encoder}", f"scenario.inputs={mixed}", "--metric", "forward.throughput", "--budget", "15")
+    run = bench("gate", *words, *sides)
+    pair = json.loads(next(run.folder.rglob("pair-0001.json")).read_text())
+    old, new = (
+        [sum(c["rows"] for c in r[0]["calls"]) for r in samples.rounds(s["ranks"])] for s in pair["sides"].values()
+    )
+    assert old == new and set(old) == {7} and "The inputs differ" not in run.out
 
 
 @pytest.mark.slow

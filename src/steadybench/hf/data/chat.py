@@ -22,7 +22,7 @@ def is_chat(value: Any) -> bool:
 
 def _content(value: Any, number: int) -> str:
     parts = value if isinstance(value, list) else [value]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError(f"has something other than text in message {number}. Only text can be read from a chat.")
     return cells.encodable("".join(texts))

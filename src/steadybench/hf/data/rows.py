@@ -76,8 +76,9 @@ class Rows:
         self.session, self.kind, self._asked = session, kind, config.input_columns or []
         session.report(Progress("reading the inputs"))
         keys = DataKeys(**dict(zip(("primary", "secondary"), self._asked, strict=False)))
-        reading = {"encoding": config.input_encoding, "delimiter": config.input_delimiter}
-        dataset = _InputFile(path=config.inputs, data_keys=keys, **reading)
+        dataset = _InputFile(
+            path=config.inputs, data_keys=keys, encoding=config.input_encoding, delimiter=config.input_delimiter
+        )
         most = config.input_rows or (_MOST_TEXTS if kind == "text" and not generates else _MOST_OTHERS)
         self._path = Path(config.inputs or "")
         part = self._part(dataset, most, config)

@@ -298,7 +298,7 @@ def make_reference(session: Session, folder: str, count: int, is_answered: bool,
             raise Unsupported(
                 "scenario.drift has no reference: the model gives NaN or infinity in float32 too. Check the checkpoint."
             )
-        kept = summary(predictions, has_classes) | {name: ids.numpy() for name, ids in answer.items()}
+        kept: Arrays = summary(predictions, has_classes) | {name: ids.numpy() for name, ids in answer.items()}
         if keys["task"] == "feature-extraction" and not has_classes:
             kept["embedding"] = _embedding(outputs)
         np.savez(path, **kept)
