@@ -248,12 +248,6 @@ def _as_run(source: Source) -> dict[str, str | None]:
     return {"task": source.task.name, "library": source.library, "adapter": adapter}
 
 
-def _as_run(source: Source) -> dict[str, str | None]:
-    """What its original must share with it."""
-    adapter = source.adapter.name if source.adapter else None
-    return {"task": source.task.name, "library": source.library, "adapter": adapter}
-
-
 def _original(source: Source) -> Source:
     """The model that the reference is made from, as it is stored."""
     session = for_reference(source.session, **_as_run(source))
