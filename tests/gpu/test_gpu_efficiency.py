@@ -39,6 +39,14 @@ def test_large_products_reach_a_good_share_of_the_probed_limit(bench_gpu, wide, 
     assert 0.3 < result["metrics"]["efficiency.mfu"]["value"] <= 1
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_plans_peak_is_near_the_measured_one(bench_gpu, wide, attention):
+    overrides = (SHAPES, "scenario.new_tokens=4", f"backend.attn_implementation={attention}")
+    measured = bench_gpu(wide, *overrides).ok["metrics"]["memory.device_peak"]["value"]
+    estimate = sizes.estimate(f"backend.model={wide}", "backend.device=cuda", *overrides)
+    assert estimate.peak == pytest.approx(measured, rel=0.2)
+
+
 def test_float16_drifts_a_little_from_the_cpus_float32(bench_gpu, tmp_path):
     folder = readers.save(tmp_path / "model", "LlamaForCausalLM")
     metrics = bench_gpu(folder, "backend.torch_dtype=float16", "scenario.drift=true").ok["metrics"]

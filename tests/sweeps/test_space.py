@@ -55,7 +55,12 @@ def test_a_key_applies_to_the_engines_that_have_it():
     assert "note: backend.opset applies to backend=onnxruntime only" in " ".join(points.notes)
 
 
-def test_so_it_does_in_any_group():
+def test_the_table_shows_a_key_that_one_engine_has(bench):
+    table = bench("plan", "--no-estimates", "-m", "backend.model=m", ENGINES, "backend.torch_dtype=bfloat16").out
+    assert "pytorch bfloat16 new 2 onnxruntime - new" in " ".join(table.split())
+
+
+def test_a_key_applies_to_the_choices_that_have_it_in_any_group():
     points = grid("launcher=process,torchrun", "launcher.nproc_per_node=2,4")
     assert [(p.experiment.launcher.world_size, p.experiment.refusal) for p in points] == [(n, None) for n in (1, 2, 4)]
 

@@ -157,7 +157,8 @@ def varying_keys(rows: list[Row]) -> list[str]:
     kept: list[str] = []
     for key in keys:
         choice = f"{key.partition('.')[0]}.name"
-        pairs = {(key != choice and str(row.setting(choice)), json.dumps(row.setting(key))) for row in rows}
+        is_preset = key != choice and choice != "backend.name"  # an engine's name does not tell its dtype
+        pairs = {(is_preset and str(row.setting(choice)), json.dumps(row.setting(key))) for row in rows}
         follows_choice = len(pairs) == len({name for name, _ in pairs})
         repeats = key == "quantization.torch_dtype" and "backend.torch_dtype" in kept
         if not follows_choice and not (

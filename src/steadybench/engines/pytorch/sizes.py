@@ -197,7 +197,9 @@ class Sizes:
         if not isinstance(scenario, InferenceConfig):
             raise Unavailable("the data decides how long the inputs are")
         caches = self.task.generates and isinstance(self._session.experiment.backend, PyTorchConfig)
-        defaults = {"use_cache": caches and getattr(text_part(self.config, "decoder"), "use_cache", True)}
+        defaults: dict[str, Any] = {
+            "use_cache": caches and getattr(text_part(self.config, "decoder"), "use_cache", True)
+        }
         if not caches or scenario.method == "forward":
             return _Call(
                 scenario, 0, caches and (defaults | scenario.forward_kwargs)["use_cache"] is not False, None, 1
@@ -266,7 +268,8 @@ class Sizes:
         target = row["decoder_input_ids"].shape[1] if "decoder_input_ids" in row else None
         if side := _TEXT_SIDES.get(self.task.inputs):
             length = row["input_ids"].shape[1]
-            return self._layers(_ONE_TOKEN), *((length, 0) if side == "decoder" else (target or 1, length))
+            own, across = (length, 0) if side == "decoder" else (target or 1, length)
+            return self._layers(_ONE_TOKEN), own, across
         if self._has_image_tokens and "input_ids" in row:
             with suppress(Unavailable):  # the images' tokens are among those, but some models insist on an image
                 return self._layers(_ONE_TOKEN), row["input_ids"].shape[1], 0
@@ -277,7 +280,7 @@ class Sizes:
     def _peak(self, inputs: Inputs, copies: int) -> int:
         """Of the pass over the prompt. Under generate it gives the last token's logits alone, if the model can."""
         call = self._call
-        kwargs = {"use_cache": call.uses_cache} if self.task.generates else {}
+        kwargs: dict[str, Any] = {"use_cache": call.uses_cache} if self.task.generates else {}
         if not call.new_tokens:
             kwargs = {**call.scenario.forward_kwargs, **kwargs}
         elif "logits_to_keep" in inspect.signature(self.source.task_class.forward).parameters:
