@@ -133,7 +133,7 @@ def test_a_sweep_that_cannot_separate_its_leaders_ends_with_the_tune_that_would(
         ("batchsize=2", "scenario.input_shapes.batch_size"),
         ("input_shapes.batch_size=2", "scenario.input_shapes"),
         ("dtype=bf16", "backend.torch_dtype"),
-        ("backend.quantization=bnb_nf4", "quantization"),
+        ("model.quantization=bnb_nf4", "quantization"),
         ("scenario.output_dir=x", "output_dir"),
         ("scenario.num_trials=2", "trials"),
         ("nproc_per_node=2", "launcher.nproc_per_node, with launcher=torchrun"),
