@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from steadybench.config.experiment import Experiment
+from steadybench.config.libraries import LIBRARIES, runs_as_shipped
 from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
@@ -109,10 +110,9 @@ class Sizes:
             raise Unavailable("it is a ready ONNX file, which has no config of its own to read")
         # Another engine runs a float32 copy of the plain model.
         self.options = spec if isinstance(spec, PyTorchConfig) else PyTorchConfig(torch_dtype="float32")
-        memo = self._memo = models.get(
-            [asdict(session.experiment.model), spec.model_kwargs, spec.task, spec.adapter, self.options.draft_model],
-            Memo,
-        )
+        keys = [spec.model_kwargs, spec.task, spec.adapter, self.options.draft_model]
+        keys += [runs_as_shipped(session.experiment, library) for library in LIBRARIES]
+        memo = self._memo = models.get([asdict(session.experiment.model), *keys], Memo)
         self._subject = memo.get("subject", lambda: TransformersSubject(session))
         self._first = memo.get("engine", self._engine)  # that of the model's first point
         self.source, self.task = self._first.source, self._first.task
