@@ -8,7 +8,7 @@ from steadybench.core.errors import ConfigError, SteadybenchError, StoreError, U
 from steadybench.core.version import __version__
 
 if TYPE_CHECKING:
-    from steadybench.api import Verdict, compare, gate, load, records, run, sweep
+    from steadybench.api import Tuning, Verdict, compare, gate, load, records, run, sweep, tune
     from steadybench.config.backend import BackendConfig
     from steadybench.config.schema import option
     from steadybench.core.result import Result
@@ -21,6 +21,7 @@ __all__ = [
     "Result",
     "SteadybenchError",
     "StoreError",
+    "Tuning",
     "Unsupported",
     "Verdict",
     "Workload",
@@ -32,6 +33,7 @@ __all__ = [
     "records",
     "run",
     "sweep",
+    "tune",
 ]
 # Each is imported on first use. Workers import this package too, perhaps in an environment that has no Hydra.
 _HOMES = {"BackendConfig": "config.backend", "option": "config.schema", "Result": "core.result"}

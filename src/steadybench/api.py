@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from steadybench.analysis import query
+from steadybench.analysis import query, tuned
 from steadybench.analysis.verdicts import verdict
 from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.cli import gate as gating
+from steadybench.cli import tune as tuning
 from steadybench.cli.execute import Execution
 from steadybench.compose.composer import Composer
 from steadybench.compose.grid import Grid
@@ -23,6 +24,7 @@ from steadybench.core.result import Result
 from steadybench.studies import compare as comparing
 from steadybench.studies.bench import Observer
 from steadybench.studies.gate import Limits
+from steadybench.studies.tune.goal import Goal
 from steadybench.views import document
 from steadybench.views.progress import Display
 from steadybench.views.verdict import describe
@@ -49,9 +51,12 @@ def _lines(given: Overrides, spelled: Callable[[Any], str] = written) -> list[st
     return [given] if isinstance(given, str) else list(given)
 
 
+def _composer(config: PathLike | None, config_dir: PathLike | None) -> Composer:
+    return Composer(os.fspath(config) if config else None, [os.fspath(config_dir)] if config_dir else [])
+
+
 def _grid(config: PathLike | None, overrides: Overrides, config_dir: PathLike | None, multirun: bool) -> Grid:
-    composer = Composer(os.fspath(config) if config else None, [os.fspath(config_dir)] if config_dir else [])
-    return Grid(composer, _lines(overrides), multirun)
+    return Grid(_composer(config, config_dir), _lines(overrides), multirun)
 
 
 def _results(grid: Grid) -> list[Result]:
@@ -81,16 +86,13 @@ def sweep(
         return _results(_grid(config, overrides, config_dir, multirun=True))
 
 
-class Verdict(verdict.Verdict):
-    """What `--json` writes, as attributes. It is true only for a pass, and it prints as the command's table."""
-
-    def __init__(self, found: verdict.Verdict, counted: str) -> None:
-        vars(self).update(vars(found))
-        self._report = describe(found, counted)
+class _Answer:
+    _report: document.Document
+    exit_code: Any
 
     @property
     def ok(self) -> bool:
-        return self.exit_code == EXIT_OK
+        return bool(self.exit_code == EXIT_OK)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -102,6 +104,14 @@ class Verdict(verdict.Verdict):
         return redact.scrub(document.markdown(self._report))
 
     _repr_markdown_ = markdown  # for notebooks
+
+
+class Verdict(_Answer, verdict.Verdict):
+    """What `--json` writes, as attributes. It is true only for a pass, and it prints as the command's table."""
+
+    def __init__(self, found: verdict.Verdict, counted: str) -> None:
+        vars(self).update(vars(found))
+        self._report = describe(found, counted)
 
 
 def _criteria(threshold: float | str, *amounts: Amounts) -> Criteria:
@@ -147,6 +157,46 @@ def gate(
     if study.verdict.interrupted:
         raise KeyboardInterrupt(f"What the gate had found is in {study.folder}.")
     return Verdict(study.verdict, "Pairs")
+
+
+class Tuning(_Answer, tuned.Tuning):
+    """What `bench tune --json` writes, as attributes. It is true for a winner or a tie, and it prints as the table."""
+
+    def __init__(self, found: tuned.Tuning, report: document.Document) -> None:
+        vars(self).update(vars(found))
+        self._report = report
+
+
+def tune(
+    config: PathLike | None = None,
+    overrides: Overrides = (),
+    *,
+    minimize: str | None = None,
+    maximize: str | None = None,
+    where: Sequence[str] = (),
+    threshold: float | str = "5%",
+    budget: float | None = None,
+    screen: int | None = None,
+    hang_after: float = Limits.hang_after,
+    config_dir: PathLike | None = None,
+    verbose: bool = False,
+) -> Tuning:
+    """`bench tune`: find the best point of the sweeps in `overrides`, which are as for `sweep`, and confirm it.
+
+    A refused config raises ConfigError. It prints nothing unless `verbose`, and may be called from any thread.
+    """
+    with _without_secrets():
+        goal = Goal.parse(minimize, maximize, _lines(where), str(threshold))
+        with _COMPOSING:  # a sampled space composes its points as it goes
+            study, notes = tuning.prepared(
+                _composer(config, config_dir), _lines(overrides), goal, budget, screen, hang_after
+            )
+            report = tuning.measure(study, notes, Display(sys.stderr, bars=False) if verbose else Observer())
+    if verbose:
+        document.show(report, sys.stdout)
+    if study.answer.interrupted:
+        raise KeyboardInterrupt(f"What the tune had found is in {study.first.folder}.")
+    return Tuning(study.answer, report)
 
 
 def compare(

@@ -6,7 +6,7 @@ from statistics import median
 
 from steadybench.analysis.verdicts.pairs import Needs
 from steadybench.compose.composer import Composer
-from steadybench.core import samples
+from steadybench.core import tokens
 from steadybench.measure.clocks import Clock
 from steadybench.studies import match
 from steadybench.studies.bench import Bench, Entrant, Observer
@@ -44,7 +44,7 @@ def test_sides_go_through_their_calls_side_by_side_and_give_more_first_tokens(be
     assert {call["new_tokens"] for call in calls} == {12} and len(calls) == len(new["ranks"][0]["calls"]) >= 4
     # A wait that was counted would make every fourth gap five times as long.
     waited = [call["token_times"][5] - call["token_times"][4] for call in calls]
-    assert min(waited) < 2 * median(samples.token_gaps(old["ranks"]))
+    assert min(waited) < 2 * median(tokens.gaps(old["ranks"]))
     assert [len(burst) for burst in new["first_tokens"]] == [3] * 4 and min(map(min, new["first_tokens"])) >= 0.012
     assert not cut["sides"]["baseline"]["ranks"][0]["calls"] and cut["sides"]["baseline"]["first_tokens"]
     pids = [json.loads(line)["pid"] for line in journal.read_text().splitlines()]

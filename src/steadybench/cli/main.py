@@ -17,6 +17,7 @@ from steadybench.core.errors import EXIT_FAILED, EXIT_INTERRUPTED, SteadybenchEr
 # Each is a module of this package with `main(arguments) -> exit code`.
 COMMANDS = {
     "plan": "check a run or a sweep, list its points and estimate their memory",
+    "tune": "find the best point of a sweep, within your bounds, and confirm it",
     "gate": "measure two variants against each other now, and give a verdict",
     "compare": "judge two sets of stored results",
     "tradeoff": "a model and its quantized form side by side: quality, speed and size",

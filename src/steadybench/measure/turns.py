@@ -131,7 +131,8 @@ def first_tokens(session: Session, calls: int) -> list[float]:
     """The times of calls that are ended at their first token, which a whole call gives only once."""
     scenario: TimedScenario = session.kept.scenario
     _move_to(session.kept.core)
-    scenario.clock.at_mark, times = _end_call, []
+    scenario.clock.at_mark = _end_call
+    times: list[float] = []
     for _ in range(calls):
         with suppress(_FirstToken):
             scenario.loop.call()

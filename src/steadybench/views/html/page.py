@@ -13,13 +13,14 @@ import msgspec
 from markupsafe import Markup
 
 from steadybench.analysis.rows import Figure
+from steadybench.analysis.tuned import Tuning
 from steadybench.analysis.verdicts.verdict import SCHEMA_VERSION, Verdict
 from steadybench.core import store
 from steadybench.core.errors import StoreError
 from steadybench.core.metrics import METRICS, definition, is_score
 from steadybench.core.result import LATENCIES, Result
 from steadybench.core.version import __version__
-from steadybench.views import tradeoff, units, verdict
+from steadybench.views import tradeoff, tune, units, verdict
 from steadybench.views.document import Document
 from steadybench.views.html import TEMPLATES
 from steadybench.views.html.answer import answer, memory_metric
@@ -27,9 +28,10 @@ from steadybench.views.html.detail import detail
 from steadybench.views.html.entries import LATENCY, Entry, Points, label_of, order
 from steadybench.views.sweep import footnotes, latency_text, setting_text
 
-FILES = (store.RESULT, "verdict.json", "tradeoff.json")
+FILES = (store.RESULT, "verdict.json", "tradeoff.json", "tune.json")
 _SCRIPTS = ("plot", "table", "scaling", "fronts", "efficiency", "point", "gate", "main")
 _MARKS_IN_ALL, _FEWEST_MARKS, _MOST_MARKS = 150_000, 100, 2000  # of the charts of single points
+_MOST_MARKED, _MOST_LISTED = 12, 200  # of a tune's points
 _COLUMNS = [row for row in METRICS.values() if row.column or row.name == "generate.itl"]  # a page has room for it
 _TIMES = [row.name for row in _COLUMNS if row.unit not in ("", "B", "share")]
 _MEMORY = [row.name for row in _COLUMNS if row.unit == "B"]
@@ -46,11 +48,12 @@ def _plotly() -> str:
 
 
 class Judgement(NamedTuple):
-    kind: str  # `Gate`, `Comparison` or `Tradeoff`
+    kind: str  # `Gate`, `Comparison`, `Tradeoff` or `Tune`
     verdict: str  # or `tradeoff`, which has none
     path: Path
     document: Document  # its first line is the headline
     intervals: list[dict[str, Any]]
+    opening: int = 3  # the lines that stand above the chart
 
 
 def _intervals(stored: Verdict) -> Iterator[dict[str, Any]]:
@@ -71,9 +74,30 @@ def _intervals(stored: Verdict) -> Iterator[dict[str, Any]]:
                 }
 
 
+def _tune(stored: Tuning, path: Path) -> Judgement:
+    names, opening = tune.Names(stored), tune.summary(stored)
+    marks = [
+        {
+            "metric": names.of(point.overrides),
+            "point": "",
+            "change": -point.gain,
+            "low": -point.interval[1],
+            "high": -point.interval[0],
+            "limit": stored.threshold,
+            "verdict": point.fate,
+        }
+        for point in stored.points[:_MOST_MARKED]
+        if point.gain is not None and point.interval and point.fate != "same"
+    ]
+    document = [*opening, *tune.details(stored, _MOST_LISTED)]
+    return Judgement("Tune", stored.verdict, path, document, marks * (len(marks) > 1), len(opening))
+
+
 def _judgement(data: dict[str, Any], path: Path) -> Judgement:
     if (version := data["schema_version"]) > SCHEMA_VERSION:
         raise StoreError(f"it has format version {version} and this release reads {SCHEMA_VERSION}; upgrade")
+    if "objective" in data:
+        return _tune(msgspec.convert(data, Tuning), path)
     if path.name == "tradeoff.json":
         return Judgement("Tradeoff", "tradeoff", path, tradeoff.describe(data), [])
     stored, is_gate = msgspec.convert(data, Verdict), any("pairs" in point for point in data["points"])
@@ -199,7 +223,7 @@ class Report:
 
     def _read(self, path: Path) -> None:
         data = store.parsed(path)
-        if path.name in ("verdict.json", "tradeoff.json") or "comparisons" in data:
+        if path.name in FILES[1:] or {"comparisons", "objective"} & set(data):
             self._judgements.append(_judgement(data, path))
             return
         result = Result.from_dict(data, path)
@@ -233,10 +257,11 @@ class Report:
         tally = Counter(judgement.verdict for judgement in self._judgements).most_common()
         notes = footnotes([entry.row for entry in points.all])
         failures = [line for line in notes if "red" in line.style]
+        tuned = [judgement.kind for judgement in self._judgements] == ["Tune"]  # it knows more than its screen does
         page = TEMPLATES.get_template("page.html").render(
             version=__version__,
             summary=self._summary(points),
-            answer=answer(points) if points.all else None,
+            answer=answer(points) if points.all and not tuned else None,
             tally="Verdicts: " + ", ".join(f"{count} × {word}" for word, count in tally),
             points=points,
             shares_scores=any(entry.scored not in (None, entry) for entry in points.all),
