@@ -5,6 +5,8 @@
     python benchmarks/gate_accuracy.py --apart    10 gates with no change, each side forked from a server of its own
     python benchmarks/gate_accuracy.py --generate 20 gates of generate with no change and default metrics, and 20
                                                   of its times with one more layer on eighteen and --threshold 3%
+    python benchmarks/gate_accuracy.py --kind '5% slower'
+                                                  20 gates of that change in forward calls
     python benchmarks/gate_accuracy.py --summary  what has been found so far
     python benchmarks/gate_accuracy.py --against OTHER/bin/bench
                                                   each gate with another install too, in turn; no t-tests
@@ -40,6 +42,7 @@ KINDS = {  # the layers of each side, and the flags
     # As when the sides differ in launcher.python or PYTHONPATH.
     "no change, apart": (10, 10, [*FORWARD, "--candidate=launcher.env.SIDE=candidate"]),
     "no change, generate": (10, 10, []),
+    "5% slower": (18, 19, [*FORWARD, "--threshold=3%"]),
     "5% slower, generate": (18, 19, [*TIMES, "--threshold=3%", "scenario.new_tokens=16"]),
 }
 

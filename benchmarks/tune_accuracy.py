@@ -1,6 +1,6 @@
 """How often `bench tune` is right on this machine, and how long it takes.
 
-    python benchmarks/tune_accuracy.py ladder     20 tunes of 8 tiny Llamas about 5% apart, each beside a sweep as long
+    python benchmarks/tune_accuracy.py ladder     20 tunes of 8 tiny Llamas about 5% apart, and 10 sweeps as long
     python benchmarks/tune_accuracy.py loaded     10 such tunes while a core is loaded in bursts
     python benchmarks/tune_accuracy.py equal      20 tunes of 8 distinct points of equal speed
     python benchmarks/tune_accuracy.py covers     20 tunes of a callable whose gain is known
@@ -37,7 +37,7 @@ REAL = ["backend.model=distilbert/distilgpt2", "scenario.method=forward"]
 REAL_SPACE = [
     "backend.torch_dtype=float32,bfloat16",
     "backend.attn_implementation=eager,sdpa",
-    "quantization=none,torchao_int8_dynamic",
+    "quantization=none,bnb_8bit",
     "backend.intra_op_num_threads=1,2",
 ]
 REAL_BOUNDS = ["--where", "memory.peak<1GiB", "--where", "quality.agreement>=90%"]
@@ -160,7 +160,7 @@ def main():
         with bursts_of_load() if kind == "loaded" else nullcontext():
             while len(outcomes.of("tune", kind)) < (options.runs or runs):
                 outcomes.record(one(folder) | {"kind": kind})
-                if kind == "ladder":
+                if kind == "ladder" and len(outcomes.of("tune", kind)) % 2 == 0:
                     outcomes.record(sweep(folder, outcomes[-1]["seconds"]) | {"kind": kind})
         if kind == "large" and not outcomes.of("grid", kind):
             outcomes.record(grid(folder) | {"kind": kind})
