@@ -10,7 +10,7 @@ from steadybench.views.document import printable
 from steadybench.views.html.page import FILES, Report
 
 _DESCRIPTION = """\
-Write stored results, gates and tradeoffs as one HTML file that works offline.
+Write stored results, gates, tunes and tradeoffs as one HTML file that works offline.
 
 example:
   bench report runs/llama_bnb -o report.html"""

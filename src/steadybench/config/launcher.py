@@ -119,9 +119,10 @@ class ProcessConfig(LauncherConfig):
 
     def resolve(self) -> Notices:
         if self.numactl and not any(value is not False for value in self.numactl_kwargs.values()):
+            cores = "" if self.cpu_affinity else "launcher.numactl_kwargs.cpunodebind=0 "
             raise Unsupported(
                 "launcher.numactl=true binds nothing by itself. Add a policy, such as "
-                "launcher.numactl_kwargs.cpunodebind=0 launcher.numactl_kwargs.membind=0."
+                f"{cores}launcher.numactl_kwargs.membind=0."
             )
         for key in _NUMA_CORES:
             if self.numactl and self.cpu_affinity and key in self.numactl_kwargs:

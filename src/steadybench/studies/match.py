@@ -32,11 +32,11 @@ def burst_for(call_seconds: float) -> int:
 
 
 def schedule(
-    call_seconds: float, start_seconds: float, most: int = MOST_TURNS, fewest: int = FEWEST_CALLS
+    call_seconds: float, start_seconds: float, most: int = MOST_TURNS, fewest: int = FEWEST_CALLS, players: int = 2
 ) -> tuple[int, int]:
     """The calls in a burst, and an even number of turns: at `most` so many, but enough for the `fewest` calls."""
     burst = burst_for(call_seconds)
-    affordable = max(_TURN_SECONDS, start_seconds) / (2 * burst * call_seconds)
+    affordable = max(_TURN_SECONDS, start_seconds) / (players * burst * call_seconds)
     return burst, min(most, 2 * max(math.ceil(fewest / burst / 2), round(affordable / 2)))
 
 
@@ -207,7 +207,8 @@ class Match:
     def _schedule(self, players: Sequence[Player]) -> tuple[int, int]:
         calls = [player.call_seconds for player in players]
         if self._seconds is None:
-            return schedule(fmean(calls), self._start_seconds(players), MOST_TURNS, self._fewest_rounds(players))
+            start, fewest = self._start_seconds(players), self._fewest_rounds(players)
+            return schedule(fmean(calls), start, MOST_TURNS, fewest, len(self._order))
         burst = burst_for(max(calls))
         return burst, min(MOST_TURNS, max(2, 2 * int(self._seconds / max(_SHORTEST_STINT, burst * max(calls)) / 2)))
 

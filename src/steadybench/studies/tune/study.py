@@ -28,7 +28,8 @@ from steadybench.studies.tune.screen import Candidate, Choice, Screen, score
 RACE_SECONDS = 600  # after the screen, unless there is a budget
 _FAR_BEHIND = math.log(2)  # in the screen, where the machine alone can make nearly this much
 _RACED_OF_A_SAMPLE = 12
-_MOST_HEATS = 10  # of a rival in the race, and of the reference once the verdict is known
+_MOST_HEATS = 10  # of a rival in the race
+_HEATS_FOR_THE_GAIN = 5  # at most, once the verdict is known
 _RATE_OF = {
     "forward.latency": "forward.throughput",
     "generate.latency": "generate.throughput",
@@ -216,7 +217,8 @@ class Tune:
             others = [each for each in dict.fromkeys([*rivals, contest.reference]) if each is not best]
             gaps = {each: standings.confirmed(each.name, leader) or Gap(0) for each in others}
             gain = gaps.get(contest.reference, Gap(0, 0, 0))
-            is_sharp = gain.high - gain.value <= max(contest.limit, abs(gain.value) / 5) or gain.heats >= _MOST_HEATS
+            is_sharp = gain.high - gain.value <= max(contest.limit, abs(gain.value) / 5)
+            is_sharp |= gain.heats >= _HEATS_FOR_THE_GAIN
             is_done = is_sharp and race.verdict(map(gaps.__getitem__, rivals), contest.limit) != "undecided"
             if is_done or not self._may_play(heats, CONFIRM, self._deadline):
                 return
