@@ -1,7 +1,8 @@
 """How often `bench tune` is right on this machine, and how long it takes.
 
-    python benchmarks/tune_accuracy.py ladder     20 tunes of 8 tiny Llamas about 5% apart, and 10 sweeps as long
-    python benchmarks/tune_accuracy.py loaded     10 such tunes while a core is loaded in bursts
+    python benchmarks/tune_accuracy.py ladder     20 tunes of 8 tiny Llamas about 5% apart
+    python benchmarks/tune_accuracy.py sweep      20 sweeps of the same, each as long as the median of those tunes
+    python benchmarks/tune_accuracy.py loaded     10 of those tunes while a core is loaded in bursts
     python benchmarks/tune_accuracy.py equal      20 tunes of 8 distinct points of equal speed
     python benchmarks/tune_accuracy.py covers     20 tunes of a callable whose gain is known
     python benchmarks/tune_accuracy.py large      a tune of 500 points with a known best, beside a part of their grid
@@ -29,7 +30,6 @@ from steadybench.core import store
 
 LAYERS = range(18, 26)
 OWN = ["model=custom", "backend=python"]
-TESTS = Path(naps.__file__).parent
 FASTEST = ["--minimize", "forward.latency"]
 BOWL = [*OWN, f"model.factory={naps.__file__}:bowl"]
 GRID_SAMPLE = 25
@@ -67,8 +67,9 @@ def fastest_llama(folder):
     return found | {"right": found["overrides"][0].endswith(f"llama-{LAYERS[0]}")}
 
 
-def sweep(folder, seconds):
-    """Each point is timed for an eighth of what the tune took, less what a sweep spends on all else."""
+def sweep(folder):
+    """Each point is timed for an eighth of what a tune takes, less what a sweep spends on all else."""
+    seconds = median([each["seconds"] for each in Journal(folder).of("tune", "ladder")] or [60])
     calls = [f"scenario.duration={max(0.3, (seconds - 6) / len(LAYERS) - 0.8):.2f}", "scenario.efficiency=false"]
     output, seconds = timed(folder, "-m", ladder(folder), "scenario.method=forward", *calls)
     best = min(map(store.read, store.find([output])), key=lambda result: result.value("forward.latency"))
@@ -77,14 +78,14 @@ def sweep(folder, seconds):
 
 
 def equal(folder):
-    seeds = ("backend.seed=range(8)", "scenario.input_shapes.sequence_length=64")
+    seeds = ("backend.seed=range(8)", "scenario.input_shapes.sequence_length=64", "backend.intra_op_num_threads=1")
     found = tune(folder, f"backend.model={model(folder, 4)}", *seeds, *FASTEST)
     return found | {"right": found["verdict"] != "winner"}
 
 
 def covers(folder):
-    """The callable spins for its time. The first point is the reference, so the gain is 1 − 8 ÷ 10."""
-    space = f"model.factory={TESTS}/factories.py:function", "model.kwargs.ms=10,9.5,9,8.5,8"
+    """The config's callable takes 10 ms, so the gain is 1 − 8 ÷ 10."""
+    space = f"model.factory={naps.__file__}:exact", "model.kwargs.ms=10,9.5,9,8.5,8"
     found = tune(folder, "--config-name", str(reference(folder)), *space, *FASTEST)
     return found | {"right": found["interval"][0] <= 0.2 <= found["interval"][1]}
 
@@ -124,10 +125,11 @@ def real(folder):
 
 KINDS = {  # what one run is, and how many there are
     "ladder": (fastest_llama, 20),
+    "sweep": (sweep, 20),
     "loaded": (fastest_llama, 10),
     "equal": (equal, 20),
     "covers": (covers, 20),
-    "large": (large, 3),
+    "large": (large, 2),
     "real": (real, 1),
 }
 
@@ -158,10 +160,8 @@ def main():
     try:
         one, runs = KINDS.get(kind, (None, 0))
         with bursts_of_load() if kind == "loaded" else nullcontext():
-            while len(outcomes.of("tune", kind)) < (options.runs or runs):
+            while len(outcomes.of("sweep" if kind == "sweep" else "tune", kind)) < (options.runs or runs):
                 outcomes.record(one(folder) | {"kind": kind})
-                if kind == "ladder" and len(outcomes.of("tune", kind)) % 2 == 0:
-                    outcomes.record(sweep(folder, outcomes[-1]["seconds"]) | {"kind": kind})
         if kind == "large" and not outcomes.of("grid", kind):
             outcomes.record(grid(folder) | {"kind": kind})
     finally:

@@ -25,6 +25,18 @@ def nap(ms=2.0, tag=0, mib=0, stall=0, fault=""):
     return call
 
 
+def exact(ms):
+    """A sleep overshoots, so the last millisecond is spun."""
+
+    def call():
+        end = time.perf_counter() + ms / 1000
+        time.sleep((ms - 1) / 1000)
+        while time.perf_counter() < end:
+            pass
+
+    return call
+
+
 def bowl_ms(x, y, kind):
     """It is least, 10, at x=7, y=3 and kind=c, and has a second dip."""
     main, second = math.hypot(x - 7, (y - 3) * 1.5), 4 + math.hypot(x - 1, y - 8)
