@@ -79,7 +79,7 @@ def sweep(folder):
 
 def equal(folder):
     seeds = ("backend.seed=range(8)", "scenario.input_shapes.sequence_length=64", "backend.intra_op_num_threads=1")
-    found = tune(folder, f"backend.model={model(folder, 4)}", *seeds, *FASTEST)
+    found = tune(folder, f"backend.model={model(folder, 4)}", *seeds, *FASTEST, "--budget=90")
     return found | {"right": found["verdict"] != "winner"}
 
 

@@ -208,7 +208,8 @@ class Match:
         calls = [player.call_seconds for player in players]
         if self._seconds is None:
             start, fewest = self._start_seconds(players), self._fewest_rounds(players)
-            return schedule(fmean(calls), start, MOST_TURNS, fewest, len(self._order))
+            most = MOST_TURNS * min(2, len(self._order) - 1)  # more workers take longer to start
+            return schedule(fmean(calls), start, most, fewest, len(self._order))
         burst = burst_for(max(calls))
         return burst, min(MOST_TURNS, max(2, 2 * int(self._seconds / max(_SHORTEST_STINT, burst * max(calls)) / 2)))
 
