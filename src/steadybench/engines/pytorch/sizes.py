@@ -110,7 +110,7 @@ class Sizes:
             raise Unavailable("it is a ready ONNX file, which has no config of its own to read")
         # Another engine runs a float32 copy of the plain model.
         self.options = spec if isinstance(spec, PyTorchConfig) else PyTorchConfig(torch_dtype="float32")
-        keys = [spec.model_kwargs, spec.task, spec.adapter, self.options.draft_model]
+        keys: list[object] = [spec.model_kwargs, spec.task, spec.adapter, self.options.draft_model]
         keys += [runs_as_shipped(session.experiment, library) for library in LIBRARIES]
         memo = self._memo = models.get([asdict(session.experiment.model), *keys], Memo)
         self._subject = memo.get("subject", lambda: TransformersSubject(session))

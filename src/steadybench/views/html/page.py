@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from markupsafe import Markup
 
-from steadybench.analysis.rows import Figure
+from steadybench.analysis.rows import LATENCY, Figure
 from steadybench.analysis.tuned import Tuning
 from steadybench.analysis.verdicts.verdict import SCHEMA_VERSION, Verdict
 from steadybench.core import store
@@ -25,7 +25,7 @@ from steadybench.views.document import Document
 from steadybench.views.html import TEMPLATES
 from steadybench.views.html.answer import answer, memory_metric
 from steadybench.views.html.detail import detail
-from steadybench.views.html.entries import LATENCY, Entry, Points, label_of, order
+from steadybench.views.html.entries import Entry, Points, label_of, order
 from steadybench.views.sweep import footnotes, latency_text, setting_text
 
 FILES = (store.RESULT, "verdict.json", "tradeoff.json", "tune.json")
