@@ -209,7 +209,7 @@ def test_a_pipeline_from_the_hub_and_then_from_the_cache(bench):
 
 
 @pytest.mark.slow
-def test_a_sweep_a_report_and_a_gate(painter, bench, tmp_path):
+def test_a_sweep_a_report_and_a_gate(painter, bench, tmp_path, monkeypatch):
     model, compiled = f"backend.model={painter}", "backend.torch_compile_config.backend=eager"
     sweep = bench("-m", model, f"{STEPS}=2,5", "backend.torch_compile=true", compiled, *QUICK)
     assert sweep.ok and "images/s" in sweep.out
@@ -218,7 +218,9 @@ def test_a_sweep_a_report_and_a_gate(painter, bench, tmp_path):
     assert few["effective"]["compiled_graphs"] and not warning(few, "recompiled")
     flops = [result["trials"][0]["ranks"][0]["work"]["phases"]["forward"]["flops"] for result in (few, many)]
     assert 1.5 < flops[1] / flops[0] < 2.5
+    monkeypatch.chdir(tmp_path)
     assert bench("report", sweep.folder).code == 0
+    assert "painter" in (tmp_path / "report.html").read_text()
     verdict = tmp_path / "verdict.json"
     flags = ("--metric", "image.step_latency", "--json", verdict, "--budget", "40", f"output_dir={tmp_path / 'gate'}")
     gate = bench("gate", model, f"{STEPS}=2", *flags, "--candidate", "backend.torch_dtype=bfloat16")
