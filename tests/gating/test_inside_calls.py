@@ -10,6 +10,7 @@ from steadybench.core import tokens
 from steadybench.measure.clocks import Clock
 from steadybench.studies import match
 from steadybench.studies.bench import Bench, Entrant, Observer
+from steadybench.system import cpu
 
 
 def test_the_clock_stops_while_a_call_waits_at_a_token():
@@ -52,7 +53,10 @@ def test_sides_go_through_their_calls_side_by_side_and_give_more_first_tokens(be
     assert all(one != other for one, other in zip(last[::2], last[1::2], strict=True))  # each call beside its rival
 
 
-def test_every_turn_starts_on_one_core_and_leaves_the_worker_free(bench, tmp_path):
+def test_a_turn_starts_where_the_last_ended_and_leaves_the_worker_free(bench, tmp_path, monkeypatch):
+    cores = cpu.allowed_cores()
+    assert cpu.last_core(os.getpid()) in cores
+    monkeypatch.setattr(cpu, "last_core", lambda pid: cores[-1])
     (tmp_path / "where.py").write_text(
         "import os\ndef factory():\n    own = os.sched_setaffinity\n"
         "    def told(pid, cores):\n        own(pid, cores)\n"
@@ -65,4 +69,4 @@ def test_every_turn_starts_on_one_core_and_leaves_the_worker_free(bench, tmp_pat
         for order in heat.orders(2):
             heat.turn(order, lambda player: player.burst(1))
     moves = [set(map(int, line.split())) for line in (tmp_path / "where.py.moves").read_text().splitlines()]
-    assert len(moves[0]) == 1 and moves == [moves[0], os.sched_getaffinity(0)] * 4
+    assert moves == [{cores[-1]}, set(cores)] * 4

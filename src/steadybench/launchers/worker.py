@@ -173,9 +173,9 @@ class _Service:
         self.session.warnings.extend(reply["warnings"])
         return reply["answer"]
 
-    def _answer_early(self, answer: Any) -> None:
+    def _answer_early(self, answer: Any) -> Any:
         self._channel.send({"answer": answer})
-        self._channel.receive()
+        return self._channel.receive()["arguments"]
 
     def _open(self, opening: dict[str, Any]) -> Session:
         experiment = Experiment.from_dict(opening["experiment"])

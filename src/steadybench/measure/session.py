@@ -68,8 +68,8 @@ class Session:
     abandon: Callable[[PointFailure], None] = lambda failure: None
     # Runs a job in a second worker. None where there is only this process, as under the inline launcher.
     delegate: Callable[[str, dict[str, Any]], Any] | None = None
-    # Gives the parent an answer in the middle of a job, and returns when it asks again.
-    answer_early: Callable[[Any], None] = lambda answer: None
+    # Gives the parent an answer in the middle of a job, and returns the arguments of its next question.
+    answer_early: Callable[[Any], Any] = lambda answer: {}
     owns_process: bool = True  # false under the inline launcher, whose process must be left as it was found
     distributed: bool = False  # one of several ranks, described by torchrun's environment variables
     device: str = "cpu"  # as the engine has claimed it

@@ -29,7 +29,6 @@ class _Turns:
     scenario: TimedScenario
     timing: ExitStack
     marks: int  # in a call
-    core: int | None
     stints: list[int] = field(default_factory=list)  # the calls in each
 
 
@@ -59,8 +58,7 @@ def _move_to(core: int | None) -> None:
 
 
 def begin(session: Session, memory: bool, core: int | None) -> dict[str, Any]:
-    """Load the model and warm it up. Each turn will start on this core."""
-    core = None if session.distributed else core
+    """Load the model and warm it up. Here and below, `core` is where the last worker's turn ended."""
     _move_to(core)
     scenario: TimedScenario = _scenario(session)
     config = scenario.config
@@ -70,7 +68,7 @@ def begin(session: Session, memory: bool, core: int | None) -> dict[str, Any]:
     scenario.start()
     spinning = _cores_used(_SPIN_SECONDS)
     token_times = _interruptible_tokens(scenario)
-    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()), len(token_times), core)
+    turns = session.kept = _Turns(scenario, session.cleanup.enter_context(ExitStack()), len(token_times))
     turns.timing.enter_context(scenario.engine.watching())
     # Weights that are mapped from a file are not anonymous memory.
     weights = scenario.engine.weight_bytes() if session.device == "cpu" else None
@@ -94,7 +92,7 @@ def _interruptible_tokens(scenario: TimedScenario) -> list[float]:
     return scenario.clock.marks() if "token_times" in scenario.first_call else []
 
 
-def interleave(session: Session, rounds: int, tokens: int) -> None:
+def interleave(session: Session, rounds: int, tokens: int, core: int | None) -> None:
     """Make whole rounds, but end a turn after so many tokens, or between two calls of a round.
 
     Each turn but the last answers with the rounds done so far, and the next question starts the next turn.
@@ -105,11 +103,10 @@ def interleave(session: Session, rounds: int, tokens: int) -> None:
 
     def give_way(within_call: float) -> None:
         nonlocal since
-        session.answer_early((done + within_call) / batches)
-        _move_to(session.kept.core)
+        _move_to(session.answer_early((done + within_call) / batches)["core"])
         since = time.monotonic()
 
-    _move_to(session.kept.core)
+    _move_to(core)
     if tokens:  # just after the first token, so that a call seldom starts cold
         clock.at_mark = lambda made: None if (made - 1) % tokens else give_way(min(1, made / session.kept.marks))
     for done in range(rounds * batches):
@@ -127,10 +124,10 @@ def _end_call(made: int) -> None:
     raise _FirstToken
 
 
-def first_tokens(session: Session, calls: int) -> list[float]:
+def first_tokens(session: Session, calls: int, core: int | None) -> list[float]:
     """The times of calls that are ended at their first token, which a whole call gives only once."""
     scenario: TimedScenario = session.kept.scenario
-    _move_to(session.kept.core)
+    _move_to(core)
     scenario.clock.at_mark = _end_call
     times: list[float] = []
     for _ in range(calls):
@@ -141,9 +138,9 @@ def first_tokens(session: Session, calls: int) -> list[float]:
     return times
 
 
-def burst(session: Session, calls: int) -> None:
+def burst(session: Session, calls: int, core: int | None) -> None:
     scenario: TimedScenario = session.kept.scenario
-    _move_to(session.kept.core)
+    _move_to(core)
     scenario.calls += scenario.turn(calls)
 
 
@@ -151,10 +148,10 @@ def calls_so_far(session: Session) -> list[Call]:
     return list(session.kept.scenario.calls)
 
 
-def stint(session: Session, calls: int, seconds: float) -> None:
+def stint(session: Session, calls: int, seconds: float, core: int | None) -> None:
     """A turn of at least this many calls, which goes on until the calls of all turns so far have taken `seconds`."""
     turns: _Turns = session.kept
-    _move_to(turns.core)
+    _move_to(core)
     scenario, watch = turns.scenario, CpuWatch()
     made = scenario.loop.measure(calls, max(0, seconds - sum(call["latency"] for call in scenario.calls)))
     use: Any = watch.use()

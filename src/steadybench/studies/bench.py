@@ -5,7 +5,6 @@ import os
 import platform
 import random
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -21,10 +20,11 @@ from steadybench.core.errors import PointFailure
 from steadybench.core.result import Call, Result, Trial
 from steadybench.launchers.base import Launchers, Report
 from steadybench.launchers.interpreter import devices_of
+from steadybench.launchers.process import ProcessWorker
 from steadybench.measure.session import Progress, Stage
 from steadybench.studies.points import Point
 from steadybench.studies.watchdog import Watchdog
-from steadybench.system import cgroup
+from steadybench.system import cgroup, cpu
 
 _TURNS = "steadybench.measure.turns"
 BUSY_CORES = 0.1
@@ -72,6 +72,7 @@ class Player(ExitStack):
         self._started = time.monotonic()
         self._engine_pids: list[int] = []
         self._paused = False
+        self.core: int | None = None  # where its next turn is to start
         self._watchdog = Watchdog(entrant.patience, list, lambda: False)
         with self._step("starting"):
             self.worker = worker = self.enter_context(launchers.start(entrant.experiment, entrant.log, self._progress))
@@ -101,9 +102,9 @@ class Player(ExitStack):
         with self._step(phase, expected):
             return self.worker.ask(job, **arguments)
 
-    def begin(self, memory: bool, core: int | None) -> None:
+    def begin(self, memory: bool) -> None:
         """Load the model and warm it up for turns."""
-        ranks: list[Ready] = self.ask(f"{_TURNS}.begin", memory=memory, core=core)
+        ranks: list[Ready] = self.ask(f"{_TURNS}.begin", memory=memory, core=self.core)
         self.call_seconds = max(rank["call"] for rank in ranks)
         self.batches, self.token_times = ranks[0]["batches"], ranks[0]["token_times"]
         self.spins = len(ranks) == 1 and ranks[0]["spinning"] > BUSY_CORES  # ranks take a long pause for a hang
@@ -115,12 +116,14 @@ class Player(ExitStack):
         self.entrant.quiet = True  # its later workers only repeat these steps
 
     def burst(self, calls: int) -> None:
-        self.ask(f"{_TURNS}.burst", "timed calls", calls * self.call_seconds, calls=calls)
+        self.ask(f"{_TURNS}.burst", "timed calls", calls * self.call_seconds, calls=calls, core=self.core)
 
     def interleave(self, rounds: int, tokens: int) -> float | None:
         """The next short turn of so many rounds. Gives the rounds done, or None when all are."""
         job = f"{_TURNS}.interleave"
-        done: float | None = self.ask(job, "timed calls", self.call_seconds, rounds=rounds, tokens=tokens)[0]
+        done: float | None = self.ask(
+            job, "timed calls", self.call_seconds, rounds=rounds, tokens=tokens, core=self.core
+        )[0]
         return done
 
     def calls(self) -> list[list[Call]]:
@@ -129,11 +132,13 @@ class Player(ExitStack):
 
     def first_tokens(self, calls: int) -> list[float]:
         """A burst of calls that end at their first token."""
-        times: list[float] = self.ask(f"{_TURNS}.first_tokens", "timed calls", self.call_seconds, calls=calls)[0]
+        times: list[float] = self.ask(
+            f"{_TURNS}.first_tokens", "timed calls", self.call_seconds, calls=calls, core=self.core
+        )[0]
         return times
 
     def stint(self, calls: int, seconds: float) -> None:
-        self.ask(f"{_TURNS}.stint", "timed calls", calls=calls, seconds=seconds)
+        self.ask(f"{_TURNS}.stint", "timed calls", calls=calls, seconds=seconds, core=self.core)
 
     def pause(self, paused: bool) -> None:
         """Stop every process of the engine, until the next question."""
@@ -177,9 +182,10 @@ class Heat(ExitStack):
     Entrants may enter and leave between turns. One that fails is out, and the others can go on.
     """
 
-    def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool, core: int | None) -> None:
+    def __init__(self, start: Callable[[Entrant], Player], memory: bool, timed: bool) -> None:
         super().__init__()
-        self._start, self._memory, self._timed, self._core = start, memory, timed, core
+        self._start, self._memory, self._timed = start, memory, timed
+        self._core: int | None = None
         self._random = random.Random()  # unseeded, so that no order favours the same entrant in every heat
         self.players: dict[Entrant, Player] = {}
         self.pausing = False  # one uses the CPU between its calls, so each is stopped outside its own turn
@@ -192,7 +198,7 @@ class Heat(ExitStack):
                 raise EntrantFailure(entrant, "It does not fit in memory beside the others.", "out_of_memory")
             self.players[entrant] = self.enter_context(self._start(entrant))
             with self._playing(entrant) as player:
-                player.begin(self._memory, self._core)
+                player.begin(self._memory)
                 if self._timed and entrant.idle_cores is None:
                     entrant.idle_cores = max(player.ask(f"{_TURNS}.idle_cores", "resting", player.call_seconds))
         except EntrantFailure as failure:
@@ -204,8 +210,12 @@ class Heat(ExitStack):
 
     @contextmanager
     def _playing(self, entrant: Entrant) -> Iterator[Player]:
+        player = self.players[entrant]
+        alone = player.worker.pid if isinstance(player.worker, ProcessWorker) else None  # ranks need a core each
+        player.core = self._core if alone else None
         try:
-            yield self.players[entrant]
+            yield player
+            self._core = cpu.last_core(alone) if alone else self._core
         except EntrantFailure:
             with self.players.pop(entrant):
                 raise
@@ -244,8 +254,6 @@ class Bench(AbstractContextManager["Bench"]):
     def __init__(self, observer: Observer, many: bool = True) -> None:
         self.observer = observer
         self._launchers = Launchers(many)
-        # Where every turn starts. It is drawn, so that commands which share a large machine seldom meet there.
-        self._core = random.Random().choice(list(os.sched_getaffinity(0))) if sys.platform == "linux" else None
 
     def __exit__(self, *details: object) -> None:
         self._launchers.close()
@@ -282,7 +290,7 @@ class Bench(AbstractContextManager["Bench"]):
     @contextmanager
     def heat(self, entrants: Iterable[Entrant], *, memory: bool = False, timed: bool = True) -> Iterator[Heat]:
         """A fresh worker for each, started in this order, loaded and warm. Raises EntrantFailure."""
-        with Heat(self.start, memory, timed, self._core) as heat:
+        with Heat(self.start, memory, timed) as heat:
             for entrant in entrants:
                 heat.enter(entrant)
             yield heat

@@ -68,6 +68,12 @@ def processes() -> Iterator[Process]:
             yield Process(int(stat.parent.name), int(fields[1]), sum(map(int, fields[11:15])))
 
 
+def last_core(pid: int) -> int | None:
+    """Where a process's main thread last ran, on Linux."""
+    fields = cgroup.read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return int(fields[36]) if fields else None
+
+
 def _busy_and_stolen(cores: list[int]) -> tuple[float | None, float | None]:
     names = {f"cpu{core}" for core in cores}
     rows = [row for row in map(str.split, cgroup.read("/proc/stat").splitlines()) if row[0] in names]

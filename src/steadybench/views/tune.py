@@ -93,7 +93,7 @@ def _about_rivals(tuning: Tuning, names: Names) -> Iterator[Line]:
     if tuning.tied:
         others = "; ".join(map(names.of, tuning.tied))
         yield Line(f"As good, to within {100 * tuning.threshold:g}%: {others}.")
-    elif rival := next((point for point in tuning.points if point.fate == "finalist"), None):
+    elif rival := next((point for point in tuning.points if point.fate == "finalist" and point.interval), None):
         yield Line(f"The runner-up, {names.of(rival.overrides)}, {_than(tuning.objective, rival.gain or 0)} that.")
     if tuning.verdict == "undecided" and is_score(tuning.objective) and not tuning.interrupted:
         yield Line("These examples cannot tell the leaders apart. Score more of them, or raise --threshold.", "yellow")

@@ -42,6 +42,8 @@ def figure(name: str, value: float, unit: str = "", digits: int = 3) -> str:
         return quantity(value, definition(name, unit).unit, digits)
     if definition(name).percent:
         return f"{value:.2%}"
+    if name == "quality.cosine":  # all that matters lies just below 1
+        return f"{value:.5f}"
     if 0 < abs(value) < 1e-4 or abs(value) >= 1e6:
         return f"{value:.1e}"
     return quantity(value, "", 3 if name in ("quality.kl", "quality.output_error") else 4).strip() if value else "0"

@@ -95,7 +95,7 @@ def conclude(answer: Tuning, contest: Contest, goal: Goal) -> Candidate | None:
         if not each.twin_of:
             raced = "finalist" if each in contest.finalists else "raced"
             standing.fate = "leader" if each is best else raced if standing.heats else "screened"
-    order = sorted(gaps, key=lambda each: (each is not best, each.itself not in left, gaps[each].value))
+    order = sorted(gaps, key=lambda each: (each is not best, gaps[each].value))
     answer.points = [each.standing for each in dict.fromkeys([*order, *everyone])]
     answer.keys = [_key(name, best, contest, gaps) for name, lines in best.choice.picks.items() if lines]
     _name_the_best(answer, contest, best)
