@@ -7,6 +7,7 @@
     python benchmarks/tune_accuracy.py covers     20 tunes of a callable whose gain is known
     python benchmarks/tune_accuracy.py large      a tune of 500 points with a known best, beside a part of their grid
     python benchmarks/tune_accuracy.py real       distilgpt2 over four keys with bounds, and a gate of the winner
+    python benchmarks/tune_accuracy.py crowded    that tune, with all memory taken but that of three of its workers
     python benchmarks/tune_accuracy.py            what has been found so far
 
 Each outcome is appended to outcomes.jsonl, so the script goes on where it stopped. No two runs share data.
@@ -14,6 +15,7 @@ Each outcome is appended to outcomes.jsonl, so the script goes on where it stopp
 
 import argparse
 import json
+import mmap
 import random
 import shlex
 import time
@@ -26,7 +28,9 @@ from statistics import median
 from common import Journal, bursts_of_load, machine, model, run
 from support import naps
 
+from steadybench.analysis.verdicts import pairs
 from steadybench.core import store
+from steadybench.system import cgroup
 
 LAYERS = range(18, 26)
 OWN = ["model=custom", "backend=python"]
@@ -54,6 +58,8 @@ def tune(folder, *words):
     answer = json.loads((output / "tune.json").read_text())
     raced = sum(bool(point["heats"]) for point in answer["points"])
     found = {"verdict": answer["verdict"], "seconds": seconds, "raced": raced, "screened": len(answer["points"])}
+    heats = [pair for stage in output.glob("heats/*/*") for pair in pairs.read(stage)]
+    found["widest"] = max((len(heat["sides"]) for heat in heats), default=0)
     return {"method": "tune", **found, **answer["best"]}
 
 
@@ -123,6 +129,13 @@ def real(folder):
     return found | {"gate": {key: judged[key] for key in ("verdict", "change", "interval")}}
 
 
+def crowded(folder):
+    output, _ = timed(folder, *REAL, "scenario.iterations=3", "scenario.duration=0", "scenario.efficiency=false")
+    room = 3 * round(store.read(*store.find([output])).value("memory.peak"))
+    with mmap.mmap(-1, cgroup.free_memory() - room, mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        return {"free MiB": cgroup.free_memory() >> 20} | tune(folder, *REAL, *REAL_SPACE, *FASTEST, *REAL_BOUNDS)
+
+
 KINDS = {  # what one run is, and how many there are
     "ladder": (fastest_llama, 20),
     "sweep": (sweep, 20),
@@ -131,6 +144,7 @@ KINDS = {  # what one run is, and how many there are
     "covers": (covers, 20),
     "large": (large, 2),
     "real": (real, 1),
+    "crowded": (crowded, 1),
 }
 
 
@@ -145,8 +159,9 @@ def summary(outcomes):
             print(f"  right in {sum(each['right'] for each in found)}; a winner, and not right, in {wrong}")
         if method == "tune":
             print(f"  raced {min(each['raced'] for each in found)} or more of {found[0]['screened']} screened")
-        for each in found if kind in ("large", "real") and method == "tune" else ():
-            print(" ", {key: each[key] for key in ("overrides", "gain", "interval", "worse", "gate") if key in each})
+        for each in found if kind in ("large", "real", "crowded") and method == "tune" else ():
+            keys = ("overrides", "gain", "interval", "worse", "gate", "free MiB", "widest")
+            print(" ", {key: each[key] for key in keys if key in each})
 
 
 def main():
