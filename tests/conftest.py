@@ -8,6 +8,7 @@ _MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = _MODULES.name
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["STEADYBENCH_CACHE"] = _CACHE.name
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests run side by side, and spinning threads would starve them
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -31,7 +31,7 @@ MODEL = "backend.model=some/model"
         (["scenario.new_tokens=32", "scenario.generate_kwargs.max_new_tokens=8"], ["new_tokens=32", "differ"]),
         (["scenario.generate_kwargs.max_length=8"], ["scenario.new_tokens"]),
         (["backend.model_kwargs.torch_dtype=float16"], ["backend.torch_dtype"]),
-        (["quantization=bnb_8bit", "quantization.load_in_4bit=true"], ["Exactly one", "bnb_4bit"]),
+        (["quantization=bnb_8bit", "quantization.load_in_4bit=true"], ["Exactly one", "load_in_4bit=false"]),
         (
             ["quantization=bnb_nf4", "backend.torch_dtype=bf16", "quantization.torch_dtype=fp16"],
             ["bfloat16", "float16"],

@@ -132,6 +132,7 @@ def test_a_harmless_setting_is_kept_and_its_values_are_different_points(name, va
     assert len({experiment.point() for experiment in experiments}) == len(values)
 
 
+@pytest.mark.slow
 def test_a_secret_that_is_one_of_our_words_damages_no_result(bench, known):
     keys = [*known, *QUICK, "scenario.method=generate", "backend.torch_dtype=float32"]
     name = Composer().experiment(keys).point()

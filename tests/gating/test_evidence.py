@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from steadybench.analysis.verdicts import pairs
-from steadybench.analysis.verdicts.contrast import output_difference
+from steadybench.analysis.verdicts.contrast import contrast, output_difference
 from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.analysis.verdicts.pairs import Evidence
 from steadybench.analysis.verdicts.verdict import Verdict
@@ -197,3 +197,19 @@ def test_later_pairs_measure_only_what_is_still_open():
     evidence, found = judged([*noisy, played(1, whole=False), played(1, whole=False)])
     assert evidence.is_enough() and {each.verdict for each in found.values()} == {"pass"}
     assert (found["generate.ttft"].count, found["generate.itl"].count) == (4, 3)
+
+
+def test_an_open_peak_keeps_the_calls_that_a_leak_needs():
+    def played(peak):
+        return made([1], [1], memory=({"memory.peak": [1000 * MIB]}, {"memory.peak": [peak * MIB]}))
+
+    evidence, found = judged(map(played, (1000, 1100, 1040)), "forward.latency", "memory.peak")
+    assert (found["forward.latency"].verdict, found["memory.peak"].verdict) == ("pass", "inconclusive")
+    assert evidence.needs().calls
+
+
+def test_the_same_rows_cut_shorter_are_other_work():
+    verdict = Verdict("old", "new")
+    sides = [{"settings": {}, "environment": {}, "effective": {"inputs": {"tokens": count}}} for count in (900, 300)]
+    contrast(verdict, "p", *sides)
+    assert "inputs.tokens 900 against 300" in verdict.warnings[0].message

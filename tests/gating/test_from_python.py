@@ -52,7 +52,7 @@ def test_gates_in_threads_end_a_side_that_hangs(known, tmp_path):
 
 
 def test_an_interrupt_reaches_the_caller_and_the_verdict_is_stored(gate, monkeypatch, tmp_path):
-    monkeypatch.setattr(match.Match, "play", lambda self: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(match.Match, "play", lambda self, needs: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match="gates"):
         gate(candidate="")
     assert json.loads(next(tmp_path.rglob("verdict.json")).read_text())["interrupted"]

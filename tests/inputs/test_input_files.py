@@ -55,6 +55,7 @@ def texts(path, **keys):
         ("a.csv", table("text", "{}").encode("utf-8-sig")),
         ("a.csv", table("My rows\n\nprompt", "{}")),
         ("a.csv", table("Export of May;;\n;;\nid;Sentence;note", "1;{};", "\r\n") + ";;\r\n"),
+        ("a.csv", table("modality,type,prompt", "text,question,{}")),
         ("a.csv", table("sep=|\nid|text", "1|{}")),
         ("a.tsv", table("text\tid", "{}\t1")),
         ("a.tsv", "text\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS)),

@@ -84,12 +84,24 @@ def test_audio_reaches_the_models_rate_in_one_channel(clips):
         rows.clip(0, 16000, 1)
 
 
-def test_clips_are_padded_to_the_longest_of_their_batch(clips, tmp_path):
+@pytest.fixture
+def listener(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.Wav2Vec2Config(**sizes, conv_dim=[4] * 7, num_conv_pos_embeddings=16)
     transformers.Wav2Vec2ForSequenceClassification(config).save_pretrained(tmp_path / "model")
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path / "model")
-    about = workloads.run(tmp_path / "model", clips, 2, input_order="sorted").effective["inputs"]
+    return tmp_path / "model"
+
+
+@pytest.mark.slow
+def test_an_export_takes_clips_of_one_length(bench, listener, clips):
+    words = (f"backend.model={listener}", "backend=onnxruntime", f"scenario.inputs={clips}", "scenario.duration=0")
+    assert "scenario.input_shapes.audio_seconds=0.5" in bench(*words).err
+    assert bench(*words, "scenario.input_shapes.audio_seconds=0.5").ok["effective"]["inputs"]["seconds"] == 1.5
+
+
+def test_clips_are_padded_to_the_longest_of_their_batch(listener, clips):
+    about = workloads.run(listener, clips, 2, input_order="sorted").effective["inputs"]
     assert (about["seconds"], about["padding"]) == (3.5, pytest.approx(1 - 3.5 / 4.5, abs=1e-6))
 
 

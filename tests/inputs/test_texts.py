@@ -52,7 +52,8 @@ def test_mixed_lengths_give_the_true_totals(live, encoder, mixed, order, seconds
     assert (about["rows"], about["tokens"], about["truncated"]) == (7, 125, 0)
     assert about["padding"] == pytest.approx(1 - 125 / sum(seconds), abs=1e-6)
     assert about["lengths"] == {"min": 3, "median": 6, "max": 60}
-    assert not warnings_of([{"ranks": [record]}], [], None)  # a long batch is no outlier
+    codes = {notice["code"] for notice in warnings_of([{"ranks": [record]}], [], None)}
+    assert codes <= {"busy", "throttled"}  # a long batch is no outlier
 
 
 def test_a_round_has_the_same_rows_whatever_the_batch_size_order_and_seed(live, encoder, tmp_path):

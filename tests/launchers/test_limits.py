@@ -16,6 +16,7 @@ def run(bench, known):
     return lambda *overrides: bench(*known, *QUICK, "backend.device=cpu", *overrides).result
 
 
+@pytest.mark.slow
 def test_the_memory_limit_is_on_the_real_peak(run):
     spike = "model.overrides.spike_mib=200"
     peak = run(spike)["metrics"]["memory.peak"]["value"]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import traceback
 
 import numpy as np
 import peft
@@ -110,6 +111,17 @@ def test_prompts_are_counted_and_kept_out_of_the_result(painter, tmp_path, caplo
     assert [call["images"] for call in calls(result)] == [2, 1]
     assert "line 3" in readers.said(result, "truncated")
     assert "river" not in json.dumps(result.to_dict()) + caplog.text
+
+
+def test_a_negative_prompt_serves_every_row_and_a_refusal_quotes_none(painter, live, tmp_path):
+    (tmp_path / "prompts.txt").write_text("zebra\nox\n")
+    words = (f"backend.model={painter}", f"scenario.inputs={tmp_path / 'prompts.txt'}")
+    words += ("scenario.input_shapes.batch_size=2", "scenario.forward_kwargs.num_inference_steps=1")
+    plain = np.stack(live(*words).call())
+    assert (np.stack(live(*words, "scenario.forward_kwargs.negative_prompt=blurry").call()) != plain).any()
+    with pytest.raises(Unsupported, match="negative_prompt") as caught:
+        live(*words, "scenario.forward_kwargs.negative_prompt=[blurry]")
+    assert "zebra" not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.slow

@@ -105,13 +105,22 @@ def test_the_table_goes_where_it_is_asked_to(bench, bert, printed, logged):
     assert (log.exists() and "Forward call" in log.read_text()) is logged
 
 
-def test_the_main_job_on_the_real_model(bench):
+def main_job(bench, *words):
     short = (*QUICK, "scenario.warmup_runs=0", "scenario.new_tokens=2", "scenario.input_shapes.sequence_length=4")
-    short += ("scenario.efficiency=false",)
-    results = {
-        choice: bench("--config-name=llama_bnb", "backend.torch_dtype=float16", f"quantization={choice}", *short).ok
-        for choice in ("bnb_nf4", "bnb_8bit", "none")
-    }
+    return bench(
+        "--config-name=llama_bnb", "backend.torch_dtype=float16", "scenario.efficiency=false", *short, *words
+    ).ok
+
+
+def test_the_main_job_on_the_real_model(bench):
+    result = main_job(bench)
+    assert [result["effective"][key] for key in ("quantized_modules", "dtype")] == [210, "float16"]
+    assert result["metrics"]["memory.weights"]["value"] < 134_515_008
+
+
+@pytest.mark.slow
+def test_the_real_models_quantizations_differ_as_they_should(bench):
+    results = {choice: main_job(bench, f"quantization={choice}") for choice in ("bnb_nf4", "bnb_8bit", "none")}
     weights = {choice: result["metrics"]["memory.weights"]["value"] for choice, result in results.items()}
     assert [result["effective"]["quantized_modules"] for result in results.values()] == [210, 210, 0]
     assert {result["effective"]["parameters"] for result in results.values()} == {134_515_008}

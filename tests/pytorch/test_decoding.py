@@ -126,6 +126,7 @@ def test_a_checkpoints_setting_that_fails_is_named_and_the_advice_works(start, s
         start(saved({"early_stopping": "often"}))
 
 
+@pytest.mark.slow
 def test_the_note_on_a_checkpoints_beams_gives_the_keys_that_restore_them(bench, start, saved):
     folder = saved({"num_beams": 2})
     run = bench(f"backend.model={folder}", "launcher=inline", "scenario.efficiency=false", *QUICK)

@@ -120,6 +120,7 @@ def test_a_draft_runs_with_its_saved_adapter(start, llama, tmp_path):
     torch.testing.assert_close(draft(prompt).logits, adapted(prompt).logits)
 
 
+@pytest.mark.slow
 def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
     model, draft = with_tokenizer(tmp_path / "model", "abcdef"), with_tokenizer(tmp_path / "draft", "fedcbag")
     greedy = start(model, THIRTEEN).call()
@@ -134,6 +135,7 @@ def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
         ((LOOKUP, "scenario.input_shapes.batch_size=2"), "Set scenario.input_shapes.batch_size=1"),
         ((LOOKUP, "scenario.generate_kwargs.num_beams=2"), "Set scenario.generate_kwargs.num_beams=1"),
         ((LOOKUP, "scenario.generate_kwargs.use_cache=false"), "Set scenario.generate_kwargs.use_cache=true"),
+        ((LOOKUP, "scenario.stop=natural", "scenario.generate_kwargs.stop_strings=[a]"), "tokens past .*stop_strings"),
         ((LOOKUP, "backend.draft_model={llama}"), "would both propose tokens"),
         (("backend.draft_model={bert}",), "backend.draft_model: .* Name one that generates"),
         (("backend.draft_model={t5}",), "vocabulary of 128 tokens and the model one of 256"),
@@ -143,6 +145,23 @@ def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
 )
 def test_what_cannot_work_is_refused_before_the_load(refusal, llama, bert, t5, overrides, words):
     assert re.search(words, refusal(llama, *(text.format(llama=llama, bert=bert, t5=t5) for text in overrides)))
+
+
+def test_lookup_keeps_within_learned_positions(start, refusal, tmp_path):
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=4, n_positions=40, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    words, length = (LOOKUP, "scenario.new_tokens=4"), "scenario.input_shapes.sequence_length"
+    assert f"{length}=26" in refusal(tmp_path, *words, f"{length}=36")
+    assert start(tmp_path, *words, f"{length}=26").call() is not None
+
+
+@pytest.mark.slow
+def test_a_count_of_speculation_can_be_tuned_and_gated_alone(bench, llama):
+    words = (f"backend.model={llama}", f"backend.draft_model={llama}", ALWAYS_DRAFTS, THIRTEEN)
+    run = bench("tune", *words, "backend.draft_tokens=1,3", "--maximize", "speculation.tokens_per_step")
+    assert run.out.startswith("Winner: draft_tokens=3"), run.out + run.err
+    sides = ("--baseline", "backend.draft_tokens=3", "--candidate", "backend.draft_tokens=1")
+    assert bench("gate", *words, *sides, "--metric", "speculation.tokens_per_step").out.startswith("Regression")
 
 
 def test_lookup_runs_in_a_static_cache_that_has_room(start, refusal, llama):
@@ -165,6 +184,7 @@ def test_keys_without_effect_are_noted(start, llama):
     assert "backend.draft_tokens does not apply" in said(start(llama, "backend.draft_tokens=2"), "not_applicable")
 
 
+@pytest.mark.slow
 def test_the_terminal_names_the_draft_and_warns_of_random_inputs(bench, llama):
     run = bench(f"backend.model={llama}", f"backend.draft_model={llama}", "launcher=inline", THIRTEEN, *QUICK)
     assert run.ok["metrics"]["speculation.acceptance_rate"]["value"] == 1

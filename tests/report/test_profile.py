@@ -16,6 +16,7 @@ def traces(run):
     return sorted(run.folder.rglob("trace.*.json"))
 
 
+@pytest.mark.slow
 def test_one_call_is_traced_and_an_older_trace_is_kept(bench, bert):
     words = (f"backend.model={bert}", "scenario.trials=2", "scenario.memory=false", *PROFILED)
     run = bench(*words)

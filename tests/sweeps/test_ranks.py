@@ -104,7 +104,7 @@ def test_work_is_what_a_call_takes_and_gives(tmp_path):
 
     assert work() == work(model="another/model", backend={"torch_dtype": "bfloat16"})
     others = [ran(), ran(new_tokens=4), ran(method="generate"), ran(inputs={"rows": 2}), ran(inputs={"rows": 3})]
-    assert len({work(), work(batch=2), work(length=9), *others}) == 8
+    assert len({work(), work(batch=2), work(length=9), *others, ran(generated_tokens=9)}) == 9
 
 
 def test_a_sweep_that_cannot_separate_its_leaders_ends_with_the_tune_that_would(bench, tmp_path, monkeypatch):

@@ -53,11 +53,12 @@ def test_a_result_that_no_longer_holds_is_measured_again(bench, known, change, w
     assert run.ok["created_at"] > result["created_at"] and words in run.err
 
 
-def test_changed_model_files_are_measured_again(bench, llama, tmp_path):
+@pytest.mark.parametrize("name", ["config.json", pytest.param("chat_template.jinja", marks=pytest.mark.slow)])
+def test_changed_model_files_are_measured_again(bench, llama, tmp_path, name):
     model = shutil.copytree(llama, tmp_path / "model")
     first = bench(f"backend.model={model}", *SHORT).ok
     assert bench(f"backend.model={model}", *SHORT, "resume=true").ok == first
-    (model / "config.json").write_text((model / "config.json").read_text().replace("silu", "relu"))
+    (model / name).write_text((model / "config.json").read_text().replace("silu", "relu"))
     run = bench(f"backend.model={model}", *SHORT, "resume=true")
     assert run.ok != first and "model's files" in run.err
 

@@ -10,6 +10,7 @@ from support.browser import chromium, visiting
 from support.commands import QUICK
 
 import steadybench
+from steadybench.analysis.tuned import Best, Standing, Tuning
 from steadybench.compose import sampling
 from steadybench.compose.composer import Composer
 from steadybench.compose.space import Space
@@ -19,6 +20,8 @@ from steadybench.studies.bench import Heat
 from steadybench.studies.tune import goal
 from steadybench.studies.tune.heats import Heats
 from steadybench.system import cgroup
+from steadybench.views import document
+from steadybench.views.tune import summary
 
 OWN = ("model=custom", "backend=python")
 NAP = (*OWN, f"model.factory={naps.__file__}:nap")
@@ -93,6 +96,41 @@ def test_a_point_that_stalls_or_crashes_in_its_turns_does_not_win(tune, tmp_path
     assert "crashed" in outcome.fates.values() and "exited with code 9" in outcome.out
 
 
+@pytest.mark.slow
+def test_those_behind_a_leader_that_fails_are_raced_after_all(tune, tmp_path):
+    ways = [f"ms:1,model.kwargs.fault:'{tmp_path / 'ran'}'", *(f"ms:10,model.kwargs.tag:{tag}" for tag in range(3))]
+    outcome = tune(*NAP, "together=" + ",".join(f"{{model.kwargs.{way}}}" for way in ways), *FASTEST)
+    assert sum(point["heats"] > 0 for point in outcome.answer["points"]) == 3 and heats(outcome, "race")
+
+
+@pytest.mark.slow
+def test_a_resumed_tune_meets_a_changed_config_afresh(tune, tmp_path):
+    words = (*NAP, "model.kwargs.mib=0,30", "--minimize", "memory.peak", "resume=true")
+    gains = []
+    for mib in (60, 300):
+        (config := tmp_path / "mine.yaml").write_text(
+            f"defaults: [steadybench, {{override model: custom}}, _self_]\nmodel: {{kwargs: {{mib: {mib}}}}}"
+        )
+        gains.append(tune("-cn", config, *words).best["gain"])
+    assert gains[1] > gains[0] + 0.1
+
+
+@pytest.mark.slow
+def test_unlike_calls_are_refused_and_unlike_samples_are_told(tune, known):
+    assert "Give scenario.method one" in tune(*known, "scenario.method=generate,forward", *FASTEST).err
+    words = ("scenario.input_shapes.sequence_length=4,8", "--maximize", "forward.throughput", "--budget", "5")
+    assert "favours the smallest" in tune(*known, "model.overrides.prefill_seconds=0.005", *words).out
+
+
+def test_an_equal_point_is_not_called_the_config_and_its_command_stays_whole():
+    best = Best(overrides=["a=1"], gain=0, interval=[0, 0], command=["bench", *["key=value"] * 30])
+    point = Standing(overrides=["a=1"], fate="leader")
+    tuning = Tuning(objective="memory.weights", threshold=0.05, verdict="tie", best=best, points=[point])
+    tuning.reference, tuning.reference_is_config = point, True
+    lines = [line.plain for line in document._lines(summary(tuning), 80)]
+    assert lines[0] == "Tie: a=1 is as good as any." and lines[-1].endswith(" ".join(best.command))
+
+
 @pytest.mark.parametrize("room", [3, pytest.param(1, marks=pytest.mark.slow)])
 def test_heats_shrink_to_the_workers_that_fit(tune, monkeypatch, tmp_path, room):
     alive, enter = [], Heat.enter
@@ -148,6 +186,7 @@ def test_memory_is_an_objective_too(tune):
     assert not any(side["ranks"][0]["calls"] for heat in heats(outcome) for side in heat["sides"].values())
 
 
+@pytest.mark.slow
 def test_points_that_run_the_same_thing_are_a_tie_without_a_heat(tune, llama):
     outcome = tune(f"backend.model={llama}", "backend.attn_implementation=null,sdpa", "--minimize", "forward.latency")
     assert (outcome.code, outcome.answer["verdict"], outcome.answer["heats"]) == (0, "tie", 0), outcome.out
@@ -155,6 +194,7 @@ def test_points_that_run_the_same_thing_are_a_tie_without_a_heat(tune, llama):
     assert "method: forward" in (outcome.folder / "best.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_unequal_work_is_ranked_by_throughput_against_the_first_point(tune, known):
     words = ("model.overrides.prefill_seconds=0.01", "scenario.input_shapes.batch_size=2,8")
     outcome = tune(*known, *words, "--minimize", "forward.latency", "--threshold", "100%")
@@ -182,6 +222,7 @@ def test_a_counted_objective_needs_no_heat_and_a_bound_turns_drift_on(tune, llam
         (["model.kwargs.ms=1,2", "--maximize", "quality.accuracy"], "needs scenario=evaluation"),
         (["model.kwargs.ms=1,2", *FASTEST, "--where", "memory.peek<1GiB"], "Did you mean memory.peak?"),
         (["model.kwargs.ms=1,2", *FASTEST, "--where", "forward.latency<1s", "--where", "generate.itl<1s"], "both"),
+        (["model.kwargs.ms=1,2", *FASTEST, "--where", "effective.dtyp!=float16"], "No result has the key"),
         (["model.kwargs.ms=1,2", *FASTEST, "--budget", "-1"], "--budget"),
         (["model.kwargs.ms=1,2", *FASTEST, "--screen", "1"], "--screen"),
         (["model.kwargs.ms=1,2", *FASTEST, "launcher=inline"], "launcher=process"),

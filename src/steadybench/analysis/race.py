@@ -55,11 +55,13 @@ class Standings:
             self.add(heat)
 
     def add(self, heat: pairs.Pair) -> None:
-        name, timed = self._metric, definition(self._metric).is_of_calls
+        row = definition(self._metric)
+        name, timed = row.name, row.is_of_calls
         self._heats.append(
             {
                 side: (pairs.turn_values(name, heat, side), pairs.totals(name, heat, side)[1] if timed else [])
-                for side in heat["sides"]
+                for side, record in heat["sides"].items()
+                if row.samples(record["ranks"])  # one worker's share of a limit may be unknown
             }
         )
 

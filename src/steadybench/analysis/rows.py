@@ -38,7 +38,7 @@ def work_of(result: Result) -> Hashable:
 
     Of the user's own code only a module's batch size is known, so its other arguments count as ways to do one job.
     """
-    ran = [result.effective.get(key) for key in ("method", "input_shapes", "new_tokens")]
+    ran = [result.effective.get(key) for key in ("method", "input_shapes", "new_tokens", "generated_tokens")]
     rows = {key: value for key, value in result.effective.get("inputs", {}).items() if key != "examples"}
     sequences = next((rank["first_call"].get("sequences") for t in result.trials for rank in t["ranks"]), None)
     return sys.intern(json.dumps([*ran, sequences, rows], sort_keys=True))

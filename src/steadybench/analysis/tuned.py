@@ -29,6 +29,7 @@ class Best:
     overrides: list[str]
     gain: float | None = None  # over the reference: a fraction, positive when better
     interval: list[float] | None = None  # 95%
+    is_reference: bool = False
     command: list[str] = field(default_factory=list)
     config: str = ""  # the path of best.yaml
 

@@ -11,6 +11,7 @@ from steadybench.cli import judging
 from steadybench.cli.arguments import Parser
 from steadybench.compose import sampling
 from steadybench.compose.composer import Composer
+from steadybench.compose.overrides import written
 from steadybench.compose.space import MOST_POINTS, Space
 from steadybench.compose.winner import config_file
 from steadybench.core import redact, store
@@ -136,11 +137,8 @@ def main(arguments: list[str]) -> int:
     goal = Goal.parse("".join(options.minimize), "".join(options.maximize), options.where, options.threshold)
     composer = Composer(options.config_name, options.config_dir)
     study, notes = prepared(composer, options.overrides, goal, options.budget, options.screen, options.hang_after)
-    study.answer.command = [
-        "bench",
-        "tune",
-        *(redact.scrub_override(w) for w in arguments if not w.startswith("resume=")),
-    ]
+    words = [redact.scrub_override(word) for word in arguments if not word.startswith(("resume=", "output_dir="))]
+    study.answer.command = ["bench", "tune", *words, f"output_dir={written(str(study.first.folder))}"]
     judging.check_files(options)
     with Display(sys.stderr) as observer:
         report = measure(study, notes, observer)

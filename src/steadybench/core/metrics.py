@@ -27,6 +27,11 @@ class Definition:
         """Whether each timed call gives it samples."""
         return self.method is not None or self.name.startswith("efficiency.")
 
+    @property
+    def needs_calls(self) -> bool:
+        """Some others are one count over all the timed calls."""
+        return self.is_of_calls or self.name.startswith("speculation.")
+
 
 _rate = partial(Definition, higher_is_better=True)
 

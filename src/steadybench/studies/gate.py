@@ -189,7 +189,7 @@ class _Point:
         entrants = [self._entrant(side, offer.in_turns) for side, offer in offers.items()]
         named = [definition(name) for name in self._criteria.costs]
         work = any(metric.name.startswith("efficiency.") for metric in named)
-        of_calls = not named or work or any(metric.method for metric in named)
+        of_calls = not named or any(metric.needs_calls for metric in named)
         timed = of_calls and all(offer.method for offer in offers.values())
         first_tokens = timed and (not named or "generate.ttft" in self._criteria.costs)
         needs = pairs.Needs(timed, first_tokens, not named or any(metric.metered for metric in named))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from steadybench.analysis import query
 from steadybench.analysis.rows import grouped
 from steadybench.analysis.tuned import Standing, Tuning
+from steadybench.core import redact
 from steadybench.core.metrics import definition, is_score
 from steadybench.views import units
 from steadybench.views.document import Document, Line, Table
@@ -81,7 +82,7 @@ def _sentence(tuning: Tuning, names: Names) -> str:
     if best.gain is None:
         return f"{leader} has the best {tuning.objective}."
     if best.interval == [0, 0]:
-        same = f", which is {other}," if tuning.reference_is_config else ""
+        same = f", which is {other}," if tuning.reference_is_config and best.is_reference else ""
         place = {"winner": "is the best", "tie": "is as good as any", "undecided": "leads so far"}[tuning.verdict]
         return f"{leader}{same} {place}."
     low, high = sorted(end if best.gain >= 0 else -end for end in best.interval or (0, 0))
@@ -100,7 +101,8 @@ def _about_rivals(tuning: Tuning, names: Names) -> Iterator[Line]:
     elif tuning.verdict == "undecided":
         cause = "It was interrupted" if tuning.interrupted else "The budget ended"
         again = shlex.join([*tuning.command, "resume=true"]) if tuning.command else "run it again with resume=true"
-        yield Line(f"{cause}, and nothing is lost. To go on: {again}", "yellow")
+        secret = f" Put your secret back for {redact.MASK}." * (redact.MASK in again)
+        yield Line(f"{cause}, and nothing is lost.{secret} To go on: {again}", "yellow")
 
 
 def _about_keys(tuning: Tuning, names: Names) -> Iterator[Line]:
@@ -173,8 +175,9 @@ def summary(tuning: Tuning) -> Document:
         *_about_rivals(tuning, names),
     ]
     if tuning.best:
-        lines.append(Line(shlex.join(["bench", f"--config-name={tuning.best.config}"]), "bold", "Run it"))
-        lines.append(Line(shlex.join(tuning.best.command), "dim", "or"))
+        # Untagged, since a tagged line is wrapped, and its first half would run another point.
+        lines.append(Line(f"Run it: {shlex.join(['bench', f'--config-name={tuning.best.config}'])}", "bold"))
+        lines.append(Line(f"or: {shlex.join(tuning.best.command)}", "dim"))
     return [*lines, *_about_keys(tuning, names)]
 
 

@@ -11,7 +11,16 @@ from steadybench.config.schema import Role
 from steadybench.core.errors import ConfigError, suggest
 from steadybench.core.result import Result
 
-_WORK = ("task", "method", "input_shapes", "new_tokens", "generated_tokens", "parameters")
+_WORK = (
+    "task",
+    "method",
+    "input_shapes",
+    "new_tokens",
+    "generated_tokens",
+    "parameters",
+    "inputs.tokens",
+    "inputs.seconds",
+)
 _PASSING = ("load_average", "git.dirty")
 _ROUNDING = 1e-3  # of the largest output value
 
@@ -71,7 +80,7 @@ def contrast(verdict: Verdict, point: str, baseline: dict[str, Any], candidate: 
         for key, old, new in changed(baseline[part], candidate[part]):
             if key not in _PASSING:
                 verdict.differences.append(Difference(point, prefix + key, old, new))
-            if part == "effective" and key.partition(".")[0] in _WORK:
+            if part == "effective" and _under(key, _WORK):
                 work.append(f"{key} {old} against {new}")
     files = [side["environment"].get("data_files") for side in (baseline, candidate)]
     rows = [side["effective"].get("inputs", {}) for side in (baseline, candidate)]

@@ -22,6 +22,7 @@ from steadybench.core.samples import rounds
 SCHEMA_VERSION = 1
 FEWEST_CALLS = 10  # of each side in a pair. Its workers are fresh, so shorter pairs might all end before a stall
 _FIRST_TOKEN = "generate.ttft"
+_PEAK = "memory.peak"
 _EXACT = "memory.weights"  # counted and not measured, so one pair settles it
 _PAIRS_AFTER_REGRESSION = 8  # the verdict is known by then, and the other metrics only add detail
 
@@ -136,12 +137,14 @@ class Evidence:
     def __init__(self, point: str, criteria: Criteria, points: int = 1) -> None:
         self._point, self._criteria, self._points = point, criteria, points
         self._series: list[_Series] = []
+        self._had_calls = False  # a leak grows with them, so a pair without them would thin out its evidence
         self.pairs = 0
 
     def add(self, pair: Pair) -> None:
         metrics = {side: compute([pair["sides"][side]["ranks"]]) for side in SIDES}
         if not self.pairs:
             methods = [pair["sides"][side]["ranks"][0]["method"] for side in SIDES]
+            self._had_calls = bool(pair["sides"][BASELINE]["ranks"][0]["calls"])
             names = self._criteria.chosen(metrics.values(), methods)
             self._series = [_Series(name, self._criteria.threshold_of(name)) for name in names]
         self.pairs += 1
@@ -160,7 +163,7 @@ class Evidence:
         """Of the next pair, once there has been one."""
         rows = {series.name: definition(series.name) for series in self._open()}
         first = next((self._judge(series) for series in self._open() if series.name == _FIRST_TOKEN), None)
-        whole = {name for name, row in rows.items() if row.is_of_calls}
+        whole = {name for name, row in rows.items() if row.needs_calls or (name == _PEAK and self._had_calls)}
         if first and first.total and first.total.verdict != "inconclusive":
             whole.remove(_FIRST_TOKEN)
         return Needs(bool(whole), bool(first), any(row.metered for row in rows.values()))

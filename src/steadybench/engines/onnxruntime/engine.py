@@ -109,6 +109,13 @@ class OnnxRuntimeEngine(TorchEngine):
         sizes = {key: getattr(shapes, key) for key in shapes.changed(*_MEDIA_SIZES)} if shapes else {}
         if "pixel_values" in inputs and "input_ids" not in inputs:
             sizes["height"], sizes["width"] = inputs["pixel_values"].shape[-2:]
+        if "input_values" in inputs and (lengths := self.workload.about.get("lengths")):
+            if lengths["min"] < lengths["max"]:
+                raise Unsupported(
+                    "An export takes clips of one length. Cut them with "
+                    f"scenario.input_shapes.audio_seconds={lengths['min']}, or use backend=pytorch."
+                )
+            sizes["audio_seconds"] = lengths["max"]
         kinds = getattr(self.source.config, "type_vocab_size", 2 if "token_type_ids" in inputs else 0)
         arguments = {
             "sizes": sizes,

@@ -220,7 +220,11 @@ class PipelineEngine(ModuleEngine):
 
     def bind(self) -> Callable[..., Any]:
         prompts = {name: array.tolist() for name, array in self.workload.inputs.items()}
-        return self._wrapped(partial(self._call, **prompts, **self._arguments))
+        arguments = dict(self._arguments)
+        for key, text in self._arguments.items():
+            if key.startswith("negative_prompt") and isinstance(text, str) and "prompt" in prompts:
+                arguments[key] = [text] * len(prompts["prompt"])  # pipelines want one for each
+        return self._wrapped(partial(self._call, **prompts, **arguments))
 
     def _call(self, **arguments: Any) -> Any:
         self._timer.begin()
@@ -228,7 +232,7 @@ class PipelineEngine(ModuleEngine):
             # On the CPU, so that a seed gives the same image on any device.
             return self.pipeline(generator=torch.Generator().manual_seed(self.config.seed), **arguments).images
         except (TypeError, ValueError) as error:
-            raise self._needs_more(error) from error
+            raise self._needs_more(ValueError(str(error).replace(str(arguments.get("prompt", "…")), "…"))) from None
 
     def add_details(self, call: Call, output: Any) -> None:
         call["images"], call["step_times"] = len(output), self._timer.seconds()

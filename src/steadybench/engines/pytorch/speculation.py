@@ -12,6 +12,7 @@ from steadybench.engines.pytorch.module import Step
 from steadybench.hf.models import census, internals
 from steadybench.hf.models.draft import about_the_draft
 from steadybench.hf.models.pretrained import Pretrained
+from steadybench.hf.tasks import text
 from steadybench.hf.tasks.processors import Processors
 
 _KEY = "scenario.generate_kwargs"
@@ -65,8 +66,25 @@ class Speculation(Step):
                 f"backend.prompt_lookup may propose tokens past the end of a static cache. Set {_KEY}.max_cache_len to "
                 "the longest prompt, the new tokens and the proposed ones together, or use a dynamic cache."
             )
+        if workload.kwargs.get("stop_strings"):
+            raise Unsupported(f"{self._way} may accept tokens past {_KEY}.stop_strings. Remove one of them.")
+        if self.config.prompt_lookup:
+            self._refuse_lookup_past_the_context()
         if self.config.draft_model and self.config.splits_model:
             raise Unsupported("backend.draft_model cannot serve a model that is split over ranks. Remove it.")
+
+    def _refuse_lookup_past_the_context(self) -> None:
+        """A lookup proposes as many tokens at the last step as at the first, and learned positions have an end."""
+        workload, config = self.engine.workload, self.engine.source.config
+        context = text.context(config, "decoder")
+        if not context or config.is_encoder_decoder or getattr(config.get_text_config(), "rope_parameters", None):
+            return
+        room = context - workload.kwargs["max_new_tokens"] - (self.config.draft_tokens or _LOOKUP_TOKENS)
+        if workload.inputs["input_ids"].shape[1] > room:
+            raise Unsupported(
+                f"backend.prompt_lookup may propose tokens past the model's {context:,} positions. "
+                f"Set scenario.input_shapes.sequence_length={max(1, room)}, which cuts longer prompts."
+            )
 
     def _warn_of_random_work(self) -> None:
         experiment = self.session.experiment

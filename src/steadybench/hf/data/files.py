@@ -86,12 +86,14 @@ def _header(lines: list[str], dataset: DatasetConfig) -> tuple[int, str]:
         rows = [next(_reader([line], delimiter)) for line in lines[:_HEADER_WITHIN]]
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         usual, agreeing = Counter(filter(None, reversed(filled))).most_common(1)[0] if any(filled) else (0, 0)
+        has_header = False  # then only a row of nothing but known names can be a better one
         for index, row in enumerate(rows):
             # One known word may be a title or a row's text, unless the line is the first of full width.
             named = len(known & set(map(plain, row)))
             is_first_full = filled[index] >= usual and all(count < usual for count in filled[:index])
-            if filled[index] and (named >= min(2, usual) > 0 or is_first_full):
+            if filled[index] and (named >= (filled[index] if has_header else min(2, usual)) > 0 or is_first_full):
                 candidates.append(((named, usual > 1, agreeing, -index), index, delimiter))
+            has_header |= is_first_full and named > 0 and usual > 1
     _, index, delimiter = max(candidates, key=lambda candidate: candidate[0], default=((), 0, ","))
     return index, delimiter
 

@@ -27,7 +27,7 @@ from steadybench.core.errors import PointFailure
 from steadybench.measure.session import Progress, Session, Stage
 
 HUB_KEYS = ("token", "cache_dir", "local_files_only", "force_download", "subfolder")
-_MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".py", ".model", ".txt")
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".py", ".model", ".txt", ".jinja")
 _HASHED_WHOLE = 2**20
 _PATIENCE = 2.0  # seconds
 _OFFLINE = "offline mode is on"

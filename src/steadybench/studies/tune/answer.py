@@ -44,6 +44,7 @@ def _name_the_best(answer: Tuning, contest: Contest, best: Candidate) -> None:
     if not (is_fresh or contest.is_exact or reference is best):
         gap = Gap(gap.value)
     answer.best = Best(overrides=best.standing.overrides, command=best.choice.point.command)
+    answer.best.is_reference = reference is best
     if reference.value(contest.metric):  # there is no share of 0
         answer.best.gain, answer.best.interval = _gain(contest.metric, gap, 1)
     named.standing.value = named.value(contest.metric)

@@ -25,7 +25,7 @@ class Heats:
     def __init__(self, bench: Bench, metric: str, limit: float, folder: Path, warn: Callable[[str, str], None]) -> None:
         self._bench, self._metric, self._limit, self._folder, self._warn = bench, metric, limit, folder, warn
         row = definition(metric)
-        self._needs = Needs(row.is_of_calls, metric == "generate.ttft", row.metered)
+        self._needs = Needs(row.needs_calls, metric == "generate.ttft", row.metered)
         self._width, self._apart = _WIDEST, ""
         self.standings = {stage: Standings(metric, limit) for stage in STAGES}
         self.played = dict.fromkeys(STAGES, 0)

@@ -13,10 +13,11 @@ from steadybench.analysis.assemble import timestamp
 from steadybench.analysis.race import Gap
 from steadybench.analysis.rows import work_of
 from steadybench.analysis.tuned import Tuning
-from steadybench.analysis.verdicts.verdict import Scale
+from steadybench.analysis.verdicts.verdict import PAGE, Scale
 from steadybench.core import store
 from steadybench.core.errors import ConfigError
 from steadybench.core.metrics import definition
+from steadybench.core.result import Result
 from steadybench.measure.session import Progress
 from steadybench.studies.bench import Bench, Observer
 from steadybench.studies.tune.answer import conclude
@@ -35,6 +36,12 @@ _RATE_OF = {
     "generate.latency": "generate.throughput",
     "generate.itl": "decode.throughput",
 }
+
+
+def _sample(result: Result) -> object:
+    """How much work one row is."""
+    effective = result.effective
+    return effective.get("input_shapes", {}) | {"batch_size": 1}, effective.get("inputs", {}).get("tokens")
 
 
 class OutOfTime(Exception):
@@ -79,7 +86,8 @@ class Tune:
                 self._screen(Screen(self._goal, bench, self.first.folder, self._patience))
                 if contest.ranking and not contest.is_exact:
                     contest.heats = Heats(bench, contest.metric, contest.limit, self._heats_folder(), self.answer.warn)
-                    self._confirm(contest.heats, self._race(contest.heats))
+                    self._deadline = self._budget or self._spent + RACE_SECONDS
+                    self._play(contest.heats)
         except KeyboardInterrupt:
             self.answer.interrupted, contest.is_complete = True, False
             contest.ranking = contest.ranking or self._ranked()
@@ -118,6 +126,8 @@ class Tune:
         ran = sorted(
             (each for each in contest.everyone.values() if each.ran), key=lambda each: score(each, contest.metric)
         )
+        for condition in self._goal.conditions if ran else ():
+            query.require_known(condition.key, {key for each in ran for key in each.flat})
         for each in ran:
             if not (self._far_behind(each, [other for other in ran if other.is_eligible]) or self._spent > allowed):
                 screen.look_again(each)
@@ -131,16 +141,28 @@ class Tune:
         """Less work in a call is not a better setting, so points whose work differs are judged by their rates."""
         contest = self._contest
         ran = [each for each in contest.everyone.values() if each.ran]
-        if ran and contest.metric in ("latency", "throughput"):
-            contest.metric = f"{ran[0].result.effective['method']}.{contest.metric}"
-        if ran and work_of(ran[-1].result) != work_of(ran[0].result) and definition(contest.metric).unit == "s":
+        if not ran:
+            return
+        first, last = ran[0].result, ran[-1].result
+        if contest.metric in ("latency", "throughput"):
+            contest.metric = f"{first.effective['method']}.{contest.metric}"
+        row = definition(contest.metric)
+        if row.method and first.effective["method"] != last.effective["method"]:
+            raise ConfigError(
+                f"{ran[0].name} times {first.effective['method']} calls and {ran[-1].name} {last.effective['method']} "
+                "calls, which cannot be ranked together. Give scenario.method one value."
+            )
+        if work_of(first) != work_of(last) and row.unit == "s" and row.is_of_calls:
             if rate := _RATE_OF.get(contest.metric):
                 message = f"The points differ in their inputs or tokens, so they were ranked by {rate}."
                 self.answer.warn("by_throughput", message)
                 contest.metric = rate
-            elif definition(contest.metric).is_of_calls:
+            else:
                 message = f"The points differ in their inputs or tokens, and {contest.metric} favours the least work."
                 self.answer.warn("different_work", f"{message} Bound it with --where, and maximize a throughput.")
+        if definition(contest.metric).unit == "samples/s" and _sample(first) != _sample(last):
+            message = f"The points differ in the size of a sample, and {contest.metric} favours the smallest."
+            self.answer.warn("different_work", f"{message} Keep to sizes that are of equal use to you.")
 
     def _far_behind(self, candidate: Candidate, others: Sequence[Candidate]) -> bool:
         """Even at its best, and on a machine that was not seen to be busy."""
@@ -166,7 +188,7 @@ class Tune:
     def _heats_folder(self) -> Path:
         """Heats hold for as long as the screen's trials do, since those are taken again when anything changes."""
         contest = self._contest
-        screened = [(each.name, each.result.trials[0]["started_at"]) for each in contest.ranking]
+        screened = {(each.name, each.result.trials[0]["started_at"]) for each in (*contest.ranking, contest.reference)}
         key = hashlib.sha256(repr([contest.metric, contest.limit, sorted(screened)]).encode()).hexdigest()[:12]
         earlier = sorted((self.first.folder / "heats").glob(f"{key}.*")) if self.first.resume else []
         return earlier[-1] if earlier else self.first.folder / "heats" / store.unused_name(key, time.time())
@@ -177,15 +199,20 @@ class Tune:
             self._observer.progress(Progress("racing" if stage == RACE else "confirming", 0, None, detail))
         return heats.is_stored(stage) or self._spent + heats.last_seconds < until
 
+    def _play(self, heats: Heats) -> None:
+        """Points may have left the race behind one that then failed, so a failure opens it again."""
+        contest, entered = self._contest, 0
+        while (left := [each for each in contest.ranking if each.is_eligible]) and len(left) != entered:
+            contest.ranking, entered = left, len(left)
+            self._confirm(heats, self._race(heats))
+
     def _race(self, heats: Heats) -> int:
         """Ranks the points. Gives how many are still in it."""
         contest = self._contest
-        self._deadline = self._budget or self._spent + RACE_SECONDS
         until = self._deadline - (self._deadline - self._spent) / 3  # the rest is for confirming
         standings, ranking = heats.standings[RACE], contest.ranking
-        if allowed := Scale(
-            contest.metric, self._goal.threshold, size := ranking[0].value(contest.metric) or 1
-        ).allowed:
+        size = max(ranking[0].value(contest.metric) or 0, PAGE)
+        if allowed := Scale(contest.metric, self._goal.threshold, size).allowed:
             contest.limit = math.log1p(allowed / size)
         alive = [each for each in ranking if not self._far_behind(each, ranking[:1])]
         alive, is_open = alive[: _RACED_OF_A_SAMPLE if self._field.is_sampled else None], True
@@ -222,5 +249,6 @@ class Tune:
             is_done = is_sharp and race.verdict(map(gaps.__getitem__, rivals), contest.limit) != "undecided"
             if is_done or not self._may_play(heats, CONFIRM, self._deadline):
                 return
-            self._observer.tell(f"confirming {leader}, heat {heats.played[CONFIRM] + 1}")
+            if not heats.is_stored(CONFIRM):
+                self._observer.tell(f"confirming {leader}, heat {heats.played[CONFIRM] + 1}")
             heats.play(CONFIRM, best, others)
