@@ -62,7 +62,7 @@ def test_the_winner_within_the_bounds_is_confirmed_against_the_config_and_can_be
     assert best["overrides"][0] == "model.kwargs.ms=4" and answer["reference_is_config"]
     assert best["interval"][0] <= best["gain"] <= best["interval"][1] and 0.55 < best["gain"] < 0.8
     assert sorted(outcome.fates.values()) == ["error"] * 3 + ["finalist", "leader", "out_of_bounds"]
-    assert all(len(heat["sides"]) == 3 for heat in heats(outcome, "confirm")) and len(heats(outcome, "confirm")) >= 3
+    assert [len(heat["sides"]) for heat in heats(outcome, "confirm")[:3]] == [3] * 3
     assert outcome.out.startswith("Winner: ms=4") and "less time than your config (" in outcome.out
     assert "it cannot load" in outcome.out and (tmp_path / "t.md").read_text().startswith("**Winner")
     assert not any("s3cr3t" in path.read_text() for path in outcome.folder.rglob("*.*") if path.is_file())
@@ -74,7 +74,7 @@ def test_the_winner_within_the_bounds_is_confirmed_against_the_config_and_can_be
 
 
 def test_the_race_drops_points_says_which_keys_mattered_and_has_a_page(tune, bench, tmp_path):
-    outcome = tune(*NAP, "model.kwargs.ms=4,16", "model.kwargs.tag=1,2,3", *FASTEST)
+    outcome = tune(*NAP, "model.kwargs.ms=4,16", "model.kwargs.tag=1,2,3,4", *FASTEST)
     assert outcome.answer["verdict"] == "tie" and outcome.best["overrides"][0] == "model.kwargs.ms=4", outcome.out
     assert {key["name"]: key["mattered"] for key in outcome.answer["keys"]} == {
         "model.kwargs.ms": True,
@@ -98,9 +98,9 @@ def test_a_point_that_stalls_or_crashes_in_its_turns_does_not_win(tune, tmp_path
 
 @pytest.mark.slow
 def test_those_behind_a_leader_that_fails_are_raced_after_all(tune, tmp_path):
-    ways = [f"ms:1,model.kwargs.fault:'{tmp_path / 'ran'}'", *(f"ms:10,model.kwargs.tag:{tag}" for tag in range(3))]
+    ways = [f"ms:1,model.kwargs.fault:'{tmp_path / 'ran'}'", *(f"ms:10,model.kwargs.tag:{tag}" for tag in range(4))]
     outcome = tune(*NAP, "together=" + ",".join(f"{{model.kwargs.{way}}}" for way in ways), *FASTEST)
-    assert sum(point["heats"] > 0 for point in outcome.answer["points"]) == 3 and heats(outcome, "race")
+    assert sum(point["heats"] > 0 for point in outcome.answer["points"]) == 4 and heats(outcome, "race")
 
 
 @pytest.mark.slow

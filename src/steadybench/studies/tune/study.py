@@ -29,6 +29,7 @@ from steadybench.studies.tune.screen import Candidate, Choice, Screen, score
 RACE_SECONDS = 600  # after the screen, unless there is a budget
 _FAR_BEHIND = math.log(2)  # in the screen, where the machine alone can make nearly this much
 _RACED_OF_A_SAMPLE = 12
+_FINALISTS = 3
 _MOST_HEATS = 10  # of a rival in the race
 _HEATS_FOR_THE_GAIN = 5  # at most, once the verdict is known
 _RATE_OF = {
@@ -216,7 +217,7 @@ class Tune:
             contest.limit = math.log1p(allowed / size)
         alive = [each for each in ranking if not self._far_behind(each, ranking[:1])]
         alive, is_open = alive[: _RACED_OF_A_SAMPLE if self._field.is_sampled else None], True
-        while (is_open := is_open and len(alive) > 2) and self._may_play(heats, RACE, until):
+        while (is_open := is_open and len(alive) > _FINALISTS) and self._may_play(heats, RACE, until):
             heats.play(RACE, alive[0], alive[1:])
             named = {each.name: each for each in alive if each.is_eligible}
             if not named:
@@ -238,7 +239,7 @@ class Tune:
         """The best of many noisy figures flatters itself, so the answer comes from these heats alone."""
         contest = self._contest
         standings = heats.standings[CONFIRM]
-        while finalists := [each for each in contest.ranking if each.is_eligible][: min(3, max(2, alive))]:
+        while finalists := [each for each in contest.ranking if each.is_eligible][: min(_FINALISTS, max(2, alive))]:
             leader = standings.leader([each.name for each in finalists])
             best, *rivals = contest.finalists = sorted(finalists, key=lambda each: each.name != leader)
             others = [each for each in dict.fromkeys([*rivals, contest.reference]) if each is not best]
@@ -251,4 +252,5 @@ class Tune:
                 return
             if not heats.is_stored(CONFIRM):
                 self._observer.tell(f"confirming {leader}, heat {heats.played[CONFIRM] + 1}")
-            heats.play(CONFIRM, best, others)
+            unsure = [each for each in rivals if gaps[each].low <= 0]  # the others would only take turns from these
+            heats.play(CONFIRM, best, list(dict.fromkeys([*unsure, *[contest.reference] * (not is_sharp)])))
