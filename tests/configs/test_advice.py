@@ -29,6 +29,7 @@ WORDS = {
     "EVAL": "backend.model=a/b scenario=evaluation scenario.dataset.path=data.csv",
     "RANKS": "backend.model=a/b launcher=torchrun launcher.nproc_per_node=2",
     "DATA": "quantization.dataset.path=data.csv quantization.dataset.calibration_split=train",
+    "TRAIN": "scenario=training",
 }
 # A refused command. After the arrow stands what its message asks for in prose; ~KEY leaves a key out.
 # An indented line continues the one before it.
@@ -141,6 +142,12 @@ RANKS launcher.min_nodes=2 launcher.max_nodes=2 launcher.rdzv_endpoint=localhost
 RANKS backend.device=mps
 RANKS backend.device=cuda:1
 RANKS backend.device_map=auto
+M TRAIN scenario.optimizer_kwargs.lr=0.1 -> ~scenario.optimizer_kwargs scenario.learning_rate=0.1
+M TRAIN scenario.strategy=fsdp
+M TRAIN backend.to_bettertransformer=true
+ORT TRAIN
+OWN TRAIN backend.quantization_config.quant_method=torchao -> ~backend.quantization_config
+RANKS TRAIN scenario.strategy=zero2 scenario.optimizer=adamw_8bit
 """
 # These take a model to tell.
 FROM_THE_MODEL = """

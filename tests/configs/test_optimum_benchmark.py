@@ -40,8 +40,8 @@ def test_files_that_build_on_each_other_run(bench, llama):
     assert (result["config"]["name"], result["effective"]["dtype"]) == ("decoder_bfloat16", "bfloat16")
     assert (result["metrics"]["generate.latency"]["count"], result["metrics"]["generate.itl"]["count"]) == (2, 4)
     assert "scenario.call_kwargs" in warning(result, "not_applicable")
-    (energy,) = (metric for name, metric in result["metrics"].items() if "energy" in name)
-    assert energy["value"] is None and energy["unavailable"]
+    energy = result["metrics"]["energy.total"]
+    assert energy["value"] or energy["unavailable"] in warning(result, "energy")
     assert "hydra/job_logging" in run.err
 
 
@@ -153,7 +153,7 @@ def test_a_subdir_stays_inside_the_output_folder(tmp_path, subdir):
     ("text", "words"),
     [
         ("defaults:\n  - benchmark\n  - backend: openvino\n", "line 3: .*backend openvino is not supported"),
-        ("defaults:\n  - _base_\n  - override scenario: training\n", "scenario training is not supported"),
+        ("defaults:\n  - _base_\n  - override scenario: energy_star\n", "scenario energy_star is not supported"),
         ("backend:\n  _target_: optimum_benchmark.backends.py_txi.backend.PyTXIBackend\n", "line 2: .*py_txi"),
         ("defaults: [_base_, _self_]\nbackend:\n  library: llama_cpp\n", "line 3: backend.library=llama_cpp"),
         ("defaults: [_base_, _self_]\nbackend:\n  hub_kwargs: {}\n", "line 3: .*rename it to backend.model_kwargs"),

@@ -72,7 +72,7 @@ def pressures(result: Result) -> dict[str, dict[str, float]]:
     """For each phase that has a share: how much of its time each limit alone would take."""
     found = {}
     measured = [trial["ranks"] for trial in result.trials if trial["status"] == "ok"]
-    for phase in ("forward", "prefill", "decode"):
+    for phase in ("forward", "train", "prefill", "decode"):
         samples = {
             name: [share for ranks in measured for share in shares(ranks, kind, phase)]
             for name, kind in (("compute", "flops"), ("memory", "bandwidth"))

@@ -13,7 +13,7 @@ from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core import store
 from steadybench.core.errors import ConfigError, suggest
 from steadybench.core.metrics import METRICS, Definition, definition, is_score
-from steadybench.core.result import Result
+from steadybench.core.result import METHODS, Result
 
 Record = dict[str, Any]
 
@@ -62,13 +62,13 @@ def record(result: Result) -> Record:
 def lookup(flat: Record, key: str) -> Any:
     """`latency` and `throughput` stand for those of the point's method, and a group's name for its choice."""
     if key.partition(".")[0] in _EITHER_METHOD:
-        return flat.get(f"generate.{key}", flat.get(f"forward.{key}"))
+        return next((flat[name] for method in METHODS if (name := f"{method}.{key}") in flat), None)
     return flat.get(f"{key}.name" if key in GROUPS else key)
 
 
 def require_known(key: str, seen: Iterable[str]) -> None:
     known = [*_EITHER_METHOD, *GROUPS, *METRICS, *seen]
-    known += [name.partition(".")[2] for name in known if re.match(r"(forward|generate)\.(latency|throughput)", name)]
+    known += [name.partition(".")[2] for name in known if re.match(rf"({'|'.join(METHODS)})\.(latency|through)", name)]
     if key not in known and not metric_of(key):
         near = [name for name in dict.fromkeys(known) if name.rpartition(".")[2] == key]
         guess = f"Did you mean {near[0]}? " if near else suggest(key, known).partition("Valid")[0]

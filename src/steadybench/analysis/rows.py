@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from steadybench.config.experiment import GROUPS, flatten
 from steadybench.core import stats
-from steadybench.core.result import LATENCIES, Metric, Notice, Result
+from steadybench.core.result import LATENCIES, METHODS, Metric, Notice, Result
 
 LATENCY = "latency"  # that of the point's own method
-RATES = ("generate.throughput", "forward.throughput")
+RATES = tuple(f"{method}.throughput" for method in METHODS)
 _WIDEST = 2.5  # the ratio of an interval's ends. A wider one says less than the trials themselves do
 
 Key = TypeVar("Key")
@@ -37,8 +37,11 @@ def work_of(result: Result) -> Hashable:
     """Equal for two results when one timed call takes the same inputs and gives as many tokens, whatever the model.
 
     Of the user's own code only a module's batch size is known, so its other arguments count as ways to do one job.
+    So do the ways to divide a training step's samples among batches and ranks.
     """
     ran = [result.effective.get(key) for key in ("method", "input_shapes", "new_tokens", "generated_tokens")]
+    if samples := result.effective.get("samples_per_step"):
+        ran[1] = result.effective["input_shapes"] | {"batch_size": samples}
     rows = {key: value for key, value in result.effective.get("inputs", {}).items() if key != "examples"}
     sequences = next((rank["first_call"].get("sequences") for t in result.trials for rank in t["ranks"]), None)
     return sys.intern(json.dumps([*ran, sequences, rows], sort_keys=True))

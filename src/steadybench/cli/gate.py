@@ -63,7 +63,7 @@ def split(side: str, text: str) -> list[str]:
 def _side(shared: Grid, lines: list[str], method: str | None) -> Iterator[Point]:
     grid = Grid(shared.composer, lines, shared.sweeping)
     for position, point in enumerate(grid):
-        if method and offer_of(point.experiment.scenario, point.experiment).method == "auto":
+        if method not in (None, "train") and offer_of(point.experiment.scenario, point.experiment).method == "auto":
             chosen = [*grid.lines(position), f"scenario.method={method}"]
             point.experiment = shared.composer.experiment(chosen, shared.sweeping)
         yield point

@@ -47,7 +47,8 @@ class Grid(Sequence[Point]):
     def notes(self) -> list[str]:
         notes = [*self.base.notes(self.sweeping), *self.space.notes()]
         if self.composer.search.in_peer_style:
-            notes += optimum_benchmark.other_defaults(self.composer.given(self.lines(0)))
+            first = self.lines(0)
+            notes += optimum_benchmark.other_defaults(self.composer.base(first).job, self.composer.given(first))
         return [f"note: {note}" for note in notes]
 
     def _choices(self, cell: int) -> list[list[str]]:

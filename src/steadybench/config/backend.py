@@ -83,6 +83,7 @@ class BackendConfig(Group):
     quantizations: ClassVar[tuple[str, ...]] = ()  # the choices of that group which it can run
     reads_onnx: ClassVar[bool] = False
     takes_adapters: ClassVar[bool] = False
+    trains: ClassVar[bool] = False
     # No keys, but what follows from a backend's own.
     compiles = False  # whether its first calls may take minutes
     splits_model = False  # whether it spreads the model over the ranks of a trial

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from steadybench.config.backend import BackendConfig
 from steadybench.config.model import ModelConfig
-from steadybench.config.scenario import InferenceConfig
+from steadybench.config.scenario import InferenceConfig, TimedConfig
 from steadybench.config.schema import Notices, option
 from steadybench.core.errors import Unsupported
 
@@ -67,11 +67,14 @@ class CustomConfig(ModelConfig):
                     f"backend.{key} does not apply to model=custom under backend={backend.name}. Remove it. "
                     f"These keys apply: {', '.join(applying)}."
                 )
-        if not isinstance(scenario, InferenceConfig):
+        if not isinstance(scenario, TimedConfig):
             raise Unsupported(f"scenario={scenario.name} does not apply to model=custom. Use scenario=inference.")
-        for key in scenario.changed("input_shapes", "drift_data"):
+        calls = scenario if isinstance(scenario, InferenceConfig) else InferenceConfig()
+        for key in scenario.changed("input_shapes") + calls.changed("drift_data"):
             raise Unsupported(f"scenario.{key} does not apply to model=custom: {_FROM_THE_FACTORY}.")
-        for key in scenario.changed("new_tokens", "generate_kwargs") + ["method"] * (scenario.method == "generate"):
+        if calls is not scenario and "quantization_config" in backend.changed():
+            raise Unsupported("backend.quantization_config leaves weights that cannot be trained. Remove it.")
+        for key in calls.changed("new_tokens", "generate_kwargs") + ["method"] * (calls.method == "generate"):
             raise Unsupported(f"scenario.{key} does not apply to model=custom, which is called as it is. Remove it.")
         if experiment.quantization.name != "none":
             raise Unsupported(
@@ -97,6 +100,6 @@ class PythonConfig(BackendConfig):
         scenario = experiment.scenario
         if not isinstance(experiment.model, CustomConfig):
             raise Unsupported("backend=python times code of your own. Add model=custom model.factory=FILE.py:NAME.")
-        for key in scenario.changed("forward_kwargs", "drift"):
+        for key in (key for key in scenario.changed() if key in ("forward_kwargs", "drift")):
             raise Unsupported(f"scenario.{key} does not apply to backend=python, which sees only a call. Remove it.")
         yield from ()

@@ -107,7 +107,7 @@ class EvaluationConfig(ScenarioConfig):
             )
         if self.metrics and not any(set(self.metrics) <= set(names) for names in FITTING.values()):
             raise Unsupported(f"scenario.metrics={self.metrics} mixes the metrics of different tasks. Keep one task's.")
-        yield from ()
+        yield from super().resolve()
 
     def resolve_with(self, experiment: "Experiment") -> Notices:
         refuse_random_weights(experiment, "scenario=evaluation")

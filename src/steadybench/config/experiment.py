@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from steadybench.config import custom, evaluation, llama, onnx, starcoder2, torchrun  # noqa: F401  (each adds its choices)
+from steadybench.config import custom, evaluation, llama, onnx, starcoder2, torchrun, training  # noqa: F401  (each adds choices)
 from steadybench.config.backend import BackendConfig
 from steadybench.config.dataset import DatasetConfig
 from steadybench.config.launcher import LauncherConfig, ProcessConfig
@@ -19,7 +19,7 @@ from steadybench.config.model import ModelConfig, PretrainedConfig
 from steadybench.config.optimum_benchmark import translate
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import NoQuantization, QuantizationConfig
-from steadybench.config.scenario import InferenceConfig, ScenarioConfig
+from steadybench.config.scenario import InferenceConfig, ScenarioConfig, TimedConfig
 from steadybench.config.schema import Group, Notices, Role, Section, default_of, option
 from steadybench.core import redact
 from steadybench.core.errors import Unsupported
@@ -118,7 +118,7 @@ class Experiment(Section):
     def datasets(self) -> list[DatasetConfig]:
         """All the data that the point reads."""
         found = [*vars(self.scenario).values(), *vars(self.quantization).values()]
-        if isinstance(self.scenario, InferenceConfig):
+        if isinstance(self.scenario, TimedConfig):
             found += self.scenario.datasets
         return [value for value in found if isinstance(value, DatasetConfig) and value.path]
 

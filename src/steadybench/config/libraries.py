@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from steadybench.config.model import PretrainedConfig
-from steadybench.config.scenario import InferenceConfig
+from steadybench.config.scenario import TimedConfig
 from steadybench.core.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ PIPELINE_ENGINE = "steadybench.engines.pytorch.pipeline.PipelineEngine"
 def runs_as_shipped(experiment: "Experiment", library: str) -> bool:
     """For a checkpoint that transformers can read too, as a bare model. That is what it is on random inputs."""
     scenario, asked = experiment.scenario, experiment.backend.library
-    return asked == library if asked else isinstance(scenario, InferenceConfig) and bool(scenario.inputs)
+    return asked == library if asked else isinstance(scenario, TimedConfig) and bool(scenario.inputs)
 
 
 def check_library(experiment: "Experiment") -> None:

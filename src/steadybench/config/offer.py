@@ -9,6 +9,7 @@ from steadybench.config.evaluation import EvaluationConfig, score_names
 from steadybench.config.experiment import Experiment
 from steadybench.config.onnx_quantization import OnnxStatic
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
+from steadybench.config.training import TrainingConfig
 from steadybench.core.errors import Unsupported
 from steadybench.core.metrics import METRICS, is_score
 
@@ -38,6 +39,11 @@ def _(scenario: InferenceConfig, experiment: Experiment) -> Offer:
 
 
 @offer_of.register
+def _(scenario: TrainingConfig, experiment: Experiment) -> Offer:
+    return Offer(experiment, "train" if scenario.latency else None, scenario.memory, scenario.efficiency)
+
+
+@offer_of.register
 def _(scenario: EvaluationConfig, experiment: Experiment) -> Offer:
     """An evaluation times nothing, so its model's times and memory come from forward calls on random inputs."""
     scores = [name for name in METRICS if is_score(name) and name not in DRIFT]
@@ -45,7 +51,8 @@ def _(scenario: EvaluationConfig, experiment: Experiment) -> Offer:
         if (task := experiment.backend.task) and scenario.metrics and scenario.is_regression is not None:
             scores = [f"quality.{name}" for name in score_names(task, scenario.is_regression, scenario.metrics)]
         shapes = {"batch_size": scenario.batch_size or 1, "sequence_length": scenario.max_length}
-        data = experiment.asked | {"scenario": {"method": "forward", "input_shapes": shapes}}
+        energy = {key: getattr(scenario, key) for key in scenario.changed("energy", "energy_duration")}
+        data = experiment.asked | {"scenario": {"method": "forward", "input_shapes": shapes, **energy}}
         if isinstance(experiment.quantization, OnnxStatic):
             dataset = calibration_keys(experiment.quantization.examples(experiment))
             data["quantization"] = data["quantization"] | {"dataset": dataset}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from steadybench.config import optimum_onnx
+from steadybench.config import optimum_onnx, optimum_training
 from steadybench.config.optimum_onnx import translated
 from steadybench.config.schema import Group, Notices, not_applicable
 from steadybench.config.values import coerce, map_at
@@ -29,12 +29,12 @@ IGNORED_LAUNCHERS = {"joblib": "points run one after another, so that none slows
 _PACKAGE = "optimum_benchmark."
 _CHOICES = {
     "backend": ("pytorch", "onnxruntime"),
-    "scenario": ("inference",),
+    "scenario": ("inference", "training"),
     "launcher": ("process", "torchrun", "inline"),
 }
 _LACKING = {
     "backend": ("ipex", "llama_cpp", "openvino", "py-txi", "tensorrt-llm", "vllm"),
-    "scenario": ("energy_star", "training"),
+    "scenario": ("energy_star",),
 }
 # Its other backends' own keys, which stay in a file when `backend=pytorch` on the command line replaces the backend.
 # Left out are those under which people mean a key of ours, such as `dtype`: they stay errors, with a hint.
@@ -61,7 +61,7 @@ _MODEL_SHAPES = (
 _UNUSED = {
     "environment": "each result records the environment that it was measured in",
     "scenario.call_kwargs": "it is for diffusion pipelines, and this is a transformers model",
-    "scenario.input_shapes.dataset_size": "it is for training",
+    "scenario.input_shapes.dataset_size": "every call has the same random batch",
     **{f"scenario.input_shapes.{key}": "the model's own files decide it" for key in _MODEL_SHAPES},
     "launcher.role": "all ranks have one role, and logs name them by number",
     "launcher.monitor_interval": "a rank that ends is noticed at once",
@@ -98,9 +98,14 @@ def adopt_variables(data: dict[str, Any], variables: dict[str, str]) -> Iterator
             yield f"hydra.job.env_set.{name}", "each point's worker.log holds the output of all its ranks"
 
 
-def other_defaults(given: set[str]) -> Iterator[str]:
+def _trains(data: dict[str, Any]) -> bool:
+    return str(map_at(data, "scenario").get("_target_")).endswith(".TrainingConfig")
+
+
+def other_defaults(data: dict[str, Any], given: set[str]) -> Iterator[str]:
     """Word of the defaults that would make this another workload than it is there."""
-    differing = [text for text, keys in _OTHER_DEFAULTS.items() if given.isdisjoint(keys)]
+    defaults = optimum_training.OTHER_DEFAULTS if _trains(data) else _OTHER_DEFAULTS
+    differing = [text for text, keys in defaults.items() if given.isdisjoint(keys)]
     if differing:
         yield f"this config relies on defaults that are not optimum-benchmark's: {'; '.join(differing)}."
 
@@ -192,7 +197,7 @@ def _scenario_values(scenario: dict[str, Any]) -> Notices:
             yield not_applicable(f"scenario.generate_kwargs.{key}", "scenario.new_tokens wins, as in optimum-benchmark")
     if _is(scenario.get("energy"), True) and all(_is(scenario.get(key), False) for key in ("latency", "memory")):
         scenario["memory"] = True
-        yield translated("Memory is measured, since energy is all that this config asks for and it is unavailable.")
+        yield translated("Memory is measured too, since this config asks only for energy, which may be unavailable.")
 
 
 def _launcher_values(launcher: dict[str, Any]) -> Notices:
@@ -212,6 +217,8 @@ def _launcher_values(launcher: dict[str, Any]) -> Notices:
 def translate(data: dict[str, Any], groups: dict[str, type[Group]]) -> Notices:
     """Changes a point's plain config in place."""
     in_its_style = [data.pop(MARK, False), *_targets(data, groups)]
+    if _trains(data):
+        yield from optimum_training.translate(data)
     yield from _keys(data)
     if map_at(data, "backend").get("name") == "onnxruntime":
         yield from optimum_onnx.translate(data)

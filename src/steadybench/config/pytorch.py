@@ -60,6 +60,7 @@ class PyTorchConfig(BackendConfig):
     distribution: ClassVar[str | None] = "torch"
     quantizations: ClassVar[tuple[str, ...]] = ("bnb_8bit", "bnb_4bit", "bnb_nf4")
     takes_adapters: ClassVar[bool] = True
+    trains: ClassVar[bool] = True
 
     _target_: str = "steadybench.config.pytorch.PyTorchConfig"
     name: str = "pytorch"
@@ -92,7 +93,7 @@ class PyTorchConfig(BackendConfig):
         "or a map from module paths to devices and `disk`.",
         device_map,
     )
-    eval_mode: bool = option(True, "`false` leaves dropout on.")
+    eval_mode: bool = option(True, "`false` leaves dropout on, as `scenario=training` always does.")
     low_cpu_mem_usage: bool | None = option(None, "Passed to the loader. transformers 5 ignores it, and the run warns.")
     attn_implementation: str | None = option(None, "`eager`, `sdpa`, `flash_attention_2`, … The library's by default.")
     use_kernels: bool = option(

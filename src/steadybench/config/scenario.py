@@ -37,6 +37,11 @@ def _generate_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
+def _require_present(key: str, path: str) -> None:
+    if not os.path.exists(path):
+        raise Unsupported(f"scenario.{key}={path} was not found from {os.getcwd()}. Check the path.")
+
+
 def refuse_random_weights(experiment: "Experiment", what: str) -> None:
     if setting := experiment.model.random_because(experiment):
         raise Unsupported(
@@ -79,23 +84,23 @@ class ScenarioConfig(Group):
     prefix: ClassVar[str] = "scenario."
     default_choice: ClassVar[str] = "inference"
     implementation: ClassVar[str]  # the dotted path of its runtime class, which only a worker imports
+    shares_work: ClassVar[bool] = False  # among the ranks of a trial, whatever the backend does
 
     trials: int = effort(1, "Fresh processes for each point. Two or more give an interval.", at_least(1))
+    energy: bool = effort(False, "Read the hardware's counters of [energy](energy.md), in a pass of its own.")
+    energy_duration: float = effort(5.0, "The fewest seconds of that pass. Slow counters make it longer.", positive)
+
+    def resolve(self) -> Notices:
+        if not self.energy:
+            yield from self.unused("energy_duration", because="scenario.energy is false")
 
 
 @dataclass(kw_only=True)
-class InferenceConfig(ScenarioConfig):
-    """Times forward or generate calls on random inputs or your own, and measures their memory."""
+class TimedConfig(ScenarioConfig):
+    """The keys of every scenario that times one call again and again."""
 
-    implementation: ClassVar[str] = "steadybench.scenarios.inference.Inference"
     lists = ("input_columns",)
 
-    _target_: str = "steadybench.config.scenario.InferenceConfig"
-    name: str = "inference"
-
-    method: str = option(
-        "auto", "`forward` or `generate`. `auto` generates when the task does.", one_of("auto", "forward", "generate")
-    )
     input_shapes: InputShapes = option(InputShapes, "The size of the inputs; see below.")
     inputs: str | None = option(
         None, "A file of texts or chats, or a folder of images or audio; see [inputs](inputs.md).", local_path
@@ -114,17 +119,6 @@ class InferenceConfig(ScenarioConfig):
     input_examples: int = effort(
         0, "Keep the text of this many rows in the result, as the model was given it.", at_least(0)
     )
-    stop: str = option(
-        "length",
-        "`length` generates exactly `new_tokens`. `natural` lets each row end by itself before that.",
-        one_of("length", "natural"),
-    )
-    new_tokens: int | None = option(
-        None,
-        "The tokens to generate; see `stop`. `generate_kwargs.max_new_tokens` and `min_new_tokens` set it too.",
-        at_least(1),
-        implied=NEW_TOKENS,
-    )
     warmup_runs: int | str = effort(
         "auto", "Calls between the first call and the timed ones. `auto` goes on until the timings are steady.", _warmup
     )
@@ -138,6 +132,55 @@ class InferenceConfig(ScenarioConfig):
     profile: bool = effort(
         False, "Profile one more call, apart from the timed ones: a trace and the costliest operators."
     )
+    forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
+
+    @property
+    def datasets(self) -> list[DatasetConfig]:
+        """The data that it reads."""
+        return [DatasetConfig(path=self.inputs)] if self.inputs else []
+
+    def resolve(self) -> Notices:
+        if not (self.latency or self.memory or self.energy):
+            raise Unsupported("scenario.latency and scenario.memory are both false. Set at least one to true.")
+        yield from super().resolve()
+        if not self.latency:
+            yield from self.unused("iterations", "duration", because="scenario.latency is false")
+        if self.inputs is None:
+            yield from self.unused(*_OF_INPUTS, because="scenario.inputs is not set")
+            return
+        _require_present("inputs", self.inputs)
+        if not (os.path.isfile(self.inputs) or os.path.isdir(self.inputs)):
+            raise Unsupported(f"scenario.inputs={self.inputs} is a stream, and each trial reads it. Save it to a file.")
+        if (size := os.path.getsize(self.inputs)) > _LARGEST_FILE:
+            raise Unsupported(
+                f"scenario.inputs={self.inputs} holds {size / 2**30:.1f} GiB, and the limit is "
+                f"{_LARGEST_FILE // 2**30} GiB. Give a part of it."
+            )
+
+
+@dataclass(kw_only=True)
+class InferenceConfig(TimedConfig):
+    """Times forward or generate calls on random inputs or your own, and measures their memory."""
+
+    implementation: ClassVar[str] = "steadybench.scenarios.inference.Inference"
+
+    _target_: str = "steadybench.config.scenario.InferenceConfig"
+    name: str = "inference"
+
+    method: str = option(
+        "auto", "`forward` or `generate`. `auto` generates when the task does.", one_of("auto", "forward", "generate")
+    )
+    stop: str = option(
+        "length",
+        "`length` generates exactly `new_tokens`. `natural` lets each row end by itself before that.",
+        one_of("length", "natural"),
+    )
+    new_tokens: int | None = option(
+        None,
+        "The tokens to generate; see `stop`. `generate_kwargs.max_new_tokens` and `min_new_tokens` set it too.",
+        at_least(1),
+        implied=NEW_TOKENS,
+    )
     drift: bool = effort(
         False, "Compare the outputs on real text with the plain float32 model's; see [quality](quality.md)."
     )
@@ -149,38 +192,21 @@ class InferenceConfig(ScenarioConfig):
     drift_reference: str | None = option(
         None, "For `drift`: the original of a checkpoint that is quantized already, by name or folder.", local_path
     )
-    energy: bool = effort(False, "Energy is not measured. True lists it as unavailable, with the reason.")
-    forward_kwargs: dict[str, Any] = option(dict, "Passed to each forward call.")
     generate_kwargs: dict[str, Any] = option(
         dict, "Passed to each generate call. Decoding is greedy unless they say otherwise.", _generate_kwargs
     )
 
     @property
     def datasets(self) -> list[DatasetConfig]:
-        """The data that it reads."""
-        paths = [self.inputs, self.drift_data if self.drift else None]
-        return [DatasetConfig(path=path) for path in paths if path]
+        return super().datasets + ([DatasetConfig(path=self.drift_data)] if self.drift and self.drift_data else [])
 
     def resolve(self) -> Notices:
-        if not (self.latency or self.memory):
-            raise Unsupported("scenario.latency and scenario.memory are both false. Set at least one to true.")
         self._resolve_length()
-        if not self.latency:
-            yield from self.unused("iterations", "duration", because="scenario.latency is false")
+        yield from super().resolve()
         if not self.drift:
             yield from self.unused("drift_data", "drift_reference", because="scenario.drift is false")
-        if self.inputs is None:
-            yield from self.unused(*_OF_INPUTS, because="scenario.inputs is not set")
-        for key, path in (("inputs", self.inputs), ("drift_data", self.drift_data if self.drift else None)):
-            if path is not None and not os.path.exists(path):
-                raise Unsupported(f"scenario.{key}={path} was not found from {os.getcwd()}. Check the path.")
-        if self.inputs and not (os.path.isfile(self.inputs) or os.path.isdir(self.inputs)):
-            raise Unsupported(f"scenario.inputs={self.inputs} is a stream, and each trial reads it. Save it to a file.")
-        if self.inputs and (size := os.path.getsize(self.inputs)) > _LARGEST_FILE:
-            raise Unsupported(
-                f"scenario.inputs={self.inputs} holds {size / 2**30:.1f} GiB, and the limit is "
-                f"{_LARGEST_FILE // 2**30} GiB. Give a part of it."
-            )
+        elif self.drift_data is not None:
+            _require_present("drift_data", self.drift_data)
 
     def _resolve_length(self) -> None:
         is_natural = self.stop == "natural"

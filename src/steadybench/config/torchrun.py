@@ -132,7 +132,7 @@ class TorchrunConfig(ProcessConfig):
                 "backend.device_map would put every rank's model on the same devices. Remove it, or use "
                 "launcher=process."
             )
-        if self.world_size > 1 and not backend.splits_model:
+        if self.world_size > 1 and not (backend.splits_model or experiment.scenario.shares_work):
             yield {
                 "code": "replicas",
                 "message": f"Each of the {self.world_size} ranks ran a whole copy of the model, and the figures are "

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
-from steadybench.core import samples, tokens
+from steadybench.core import energy, samples, tokens
 from steadybench.core.result import Rank
+
+_OF_TRAINING = ("train.", "memory.gradients", "memory.optimizer", "memory.activations")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Definition:
         """Some others are one count over all the timed calls."""
         return self.is_of_calls or self.name.startswith("speculation.")
 
+    @property
+    def needs(self) -> str:
+        """The setting under which a point has it."""
+        if self.method in ("forward", "generate"):
+            return f"scenario.method={self.method}"
+        if self.name.startswith("energy."):
+            return "scenario.energy=true"
+        return "scenario=training" if self.name.startswith(_OF_TRAINING) else "scenario=inference"
+
 
 _rate = partial(Definition, higher_is_better=True)
 
@@ -43,6 +54,10 @@ def _one_off(name: str, label: str) -> Definition:
 def _metered(name: str, label: str, unit: str = "B", gated: bool = True, column: str | None = None) -> Definition:
     readings = partial(samples.memory, name=name)
     return Definition(name, label, unit, readings, metered=True, gated=gated, column=column)
+
+
+def _part(part: str, label: str) -> Definition:
+    return Definition(f"train.{part}_latency", label, "s", partial(samples.part_times, part=part), method="train")
 
 
 def _score(name: str, label: str, higher: bool = True, percent: bool = False, column: str | None = None) -> Definition:
@@ -67,16 +82,35 @@ _ROWS = (
     _rate("speculation.acceptance_rate", "Acceptance rate", "share", tokens.acceptance_rate),
     _rate("speculation.tokens_per_step", "Tokens a step", "tokens", tokens.tokens_per_step, column="tokens/step"),
     Definition("speculation.step_latency", "Time between steps", "s", tokens.step_latencies, method="generate"),
+    Definition("train.latency", "Training step", "s", samples.latencies, method="train", gated=True),
+    _part("forward", "Forward passes"),
+    _part("backward", "Backward passes"),
+    _part("optimizer", "Optimizer's update"),
+    _rate("train.throughput", "Throughput", "samples/s", samples.sample_rates, method="train", column="samples/s"),
+    _rate("train.token_throughput", "Token throughput", "tokens/s", samples.input_token_rates, method="train"),
+    Definition("train.first_loss", "First loss", "", partial(samples.loss, step=0)),
+    Definition("train.last_loss", "Last loss", "", partial(samples.loss, step=-1)),
     Definition("load.latency", "Load", "s", lambda ranks: [max(rank["load"] for rank in ranks)]),
     Definition("first_call.latency", "First call", "s", lambda ranks: [max(r["first_call"]["latency"] for r in ranks)]),
     _one_off("compile.latency", "Compile"),
 
     _metered("memory.weights", "Weights", column="weights"),
+    _metered("memory.gradients", "Gradients", column="gradients"),
+    _metered("memory.optimizer", "Optimizer state", column="optimizer"),
+    _metered("memory.activations", "Activations", column="activations"),
     _metered("memory.working", "Working memory"),
     _metered("memory.peak", "Peak process memory", column="peak"),
     _metered("memory.device_peak", "Peak GPU memory", column="GPU peak"),
     _metered("memory.device_reserved", "GPU memory reserved", gated=False),
-    Definition("energy.total", "Energy", "J", lambda ranks: []),
+
+    Definition("energy.call", "Energy of a call", "J", partial(energy.each, piece="calls"), gated=True,
+               column="energy"),
+    Definition("energy.above_idle", "Energy of a call, above idle", "J", energy.above_idle),
+    Definition("energy.sample", "Energy of a sample", "J", partial(energy.each, piece="samples")),
+    Definition("energy.token", "Energy of a new token", "J", partial(energy.each, piece="new_tokens")),
+    Definition("energy.power", "Power", "W", energy.power),
+    Definition("energy.idle_power", "Idle power", "W", energy.idle_power),
+    Definition("energy.total", "Energy of the whole pass", "J", energy.total),
 
     _rate("efficiency.flops", "Arithmetic rate", "FLOP/s", partial(samples.rates, kind="flops")),
     _rate("efficiency.mfu", "MFU", "share", partial(samples.shares, kind="flops"), column="MFU"),

@@ -12,8 +12,9 @@ from steadybench.core import redact
 from steadybench.core.errors import StoreError
 
 SCHEMA_VERSION = 1
-LATENCIES = ("generate.latency", "forward.latency")  # of a whole call; a point has at most one
-_TIMED = ("forward.", "generate.", "decode.")  # the metrics of timed calls, which are all above zero
+METHODS = ("generate", "forward", "train")  # the kinds of timed call
+LATENCIES = tuple(f"{method}.latency" for method in METHODS)  # of a whole call; a point has at most one
+_TIMED = ("forward.", "generate.", "decode.", "train.latency", "train.throughput")  # these are all above zero
 
 
 class Metric(TypedDict, total=False):
@@ -52,7 +53,10 @@ class Call(TypedDict):
     drafted: NotRequired[int]  # the tokens that speculative decoding proposed
     images: NotRequired[int]  # that a diffusion pipeline made
     step_times: NotRequired[list[float]]  # how long each of its steps took
-    # With `scenario.inputs`: the batch's place in a pass, its rows, and their tokens without padding.
+    parts: NotRequired[dict[str, float]]  # the seconds of a training step's `forward`, `backward` and `optimizer`
+    loss: NotRequired[float]
+    # With `scenario.inputs`: the batch's place in a pass, its rows, and their tokens without padding. A training
+    # step always has the last two, and they are those of all its batches on all ranks.
     batch: NotRequired[int]
     rows: NotRequired[int]
     tokens: NotRequired[int]
@@ -112,6 +116,15 @@ class Effective(TypedDict, total=False):
     kernels: list[str]
     bettertransformer: bool
     deepspeed: bool
+    trainable_parameters: int
+    optimizer: str
+    gradient_accumulation_steps: int
+    samples_per_step: int  # over all ranks
+    checkpointed_modules: int
+    max_grad_norm: float | None
+    loss: str
+    loss_scaling: bool
+    strategy: str | None
     opset: int | None
     optimization_level: int | str
 
@@ -162,10 +175,39 @@ class Phase(TypedDict):
 
 
 class Work(TypedDict):
-    phases: dict[str, Phase]  # forward, or prefill and decode
+    phases: dict[str, Phase]  # forward, or train, or prefill and decode
     dtype: str  # of most of the arithmetic
     dtypes: NotRequired[dict[str, float]]  # each one's part of it
     limits: NotRequired[dict[str, Any]]  # this rank's part of the machine's `flops` and `bandwidth`
+
+
+class FailedStep(TypedDict):
+    """It was skipped or its loss was not finite, so it is none of the calls."""
+
+    step: int  # from 1
+    latency: float
+    cause: str
+
+
+class Steps(TypedDict):
+    losses: list[float | None]  # of each step from the first; None where it was not finite
+    failed: list[FailedStep]
+
+
+class DeviceEnergy(TypedDict):
+    id: str
+    name: str
+    joules: float
+    idle_watts: float
+    period: float  # the seconds between its counter's updates
+
+
+class Energy(TypedDict):
+    """The pass that `scenario.energy` adds."""
+
+    seconds: float
+    work: dict[str, int]  # its `calls`, `samples` and `new_tokens`
+    devices: list[DeviceEnergy]
 
 
 class Rank(TypedDict):
@@ -188,6 +230,8 @@ class Rank(TypedDict):
     environment: Environment
     warnings: list[Notice]
     work: NotRequired[Work]
+    training: NotRequired[Steps]
+    energy: NotRequired[Energy]
     quality: NotRequired[dict[str, Any]]  # scores, and what each example added to them
     turns: NotRequired[dict[str, Any]]  # of calls made in turns with another process: the pair, and a turn's calls
     profile: NotRequired[dict[str, Any]]  # the costliest operators, and where the trace is

@@ -70,6 +70,17 @@ def step_times(ranks: list[Rank]) -> list[float]:
     return [seconds for call in slowest_calls(ranks) for seconds in call.get("step_times", ())]
 
 
+def part_times(ranks: list[Rank], part: str) -> list[float]:
+    return [call["parts"][part] for call in slowest_calls(ranks)]
+
+
+def loss(ranks: list[Rank], step: int) -> list[float]:
+    """The mean over the ranks. `step` is an index into those whose loss was finite on all of them."""
+    losses = zip(*(rank["training"]["losses"] if "training" in rank else () for rank in ranks), strict=False)
+    finite = [fmean(value or 0 for value in each) for each in losses if None not in each]
+    return [finite[step]] if finite else []
+
+
 def _timed_tokens(ranks: list[Rank]) -> list[tuple[Call, list[float]]]:
     return [(call, call["token_times"]) for call in slowest_calls(ranks) if call.get("token_times")]
 
@@ -117,12 +128,12 @@ def score(ranks: list[Rank], name: str) -> list[float]:
     return [] if value is None else [value]
 
 
-# Below, `kind` is `flops` or `bandwidth`, and `phase` is `forward`, `prefill` or `decode`.
+# Below, `kind` is `flops` or `bandwidth`, and `phase` is `forward`, `train`, `prefill` or `decode`.
 
 
 def phase_of(ranks: list[Rank], kind: str) -> str:
     """The phase whose rate of this kind is a metric."""
-    return "decode" if kind == "bandwidth" else "prefill" if ranks[0]["method"] == "generate" else "forward"
+    return "decode" if kind == "bandwidth" else "prefill" if ranks[0]["method"] == "generate" else ranks[0]["method"]
 
 
 def amount(ranks: list[Rank], kind: str, phase: str) -> float:
@@ -144,7 +155,7 @@ def _seconds(ranks: list[Rank], phase: str) -> list[float]:
     counted = ranks[0]["first_call"].get("batch")
     ranks = [rank | {"calls": [call for call in rank["calls"] if call.get("batch") == counted]} for rank in ranks]
     if phase != "decode":
-        return latencies(ranks) if phase == "forward" else first_tokens(ranks)
+        return first_tokens(ranks) if phase == "prefill" else latencies(ranks)
     return [(times[-1] - times[0]) / (len(times) - 1) for _, times in _timed_tokens(ranks) if len(times) > 1]
 
 

@@ -1,5 +1,6 @@
 """Times any callable. It imports no ML library."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from steadybench.core.errors import Unsupported
 from steadybench.core.result import Rank
 from steadybench.measure.engine import Engine
 from steadybench.measure.own_code import OwnCode
+from steadybench.system import gpus
 
 
 class PythonEngine(Engine):
@@ -26,6 +28,10 @@ class PythonEngine(Engine):
 
     def forward(self) -> Callable[[], Any]:
         return self._call
+
+    def gpu_ids(self) -> list[str]:
+        """Only `backend.device_ids` can tell that the function uses any."""
+        return [gpu["uuid"] for gpu in gpus.visible(os.environ)] if self.config.device_ids else []
 
     def add_work(self, record: Rank) -> None:
         """Nobody expects the FLOPs of a function, so their absence takes no note."""

@@ -13,6 +13,7 @@ from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.config.schema import locate
 from steadybench.config.tasks import Task
+from steadybench.config.training import TrainingConfig
 from steadybench.core.errors import Unsupported, suggest
 from steadybench.hf.data.batches import Feed
 from steadybench.hf.data.rows import Kind, listed_files
@@ -22,7 +23,7 @@ from steadybench.hf.models.pretrained import Pretrained
 from steadybench.hf.models.source import Source
 from steadybench.hf.scores.drift import Drift, for_reference
 from steadybench.hf.scores.exam import Exam
-from steadybench.hf.tasks import feeds
+from steadybench.hf.tasks import feeds, labels
 from steadybench.hf.tasks.inputs import InputMaker
 from steadybench.measure.engine import Scoring, Subject, Workload
 from steadybench.measure.session import Session
@@ -122,6 +123,16 @@ class TransformersSubject(Subject):
             maker = InputMaker(self.session, source, config.input_shapes, new_tokens)
             workload = Workload(method, maker.make(), kwargs, maker.shapes)
         self._maker, self._given, self._processor = maker, given, maker.processors.used_name
+        return workload
+
+    def training_workload(self, config: TrainingConfig) -> Workload:
+        labels_for = labels.labeller(self.source)
+        workload = super().training_workload(config)
+        workload.tokens = labels.tokens_in(workload.inputs)
+        for inputs in [batch.inputs for batch in workload.batches] or [workload.inputs]:
+            inputs |= labels_for(inputs)
+        if self._maker.takes("use_cache"):  # no later call would read it
+            workload.kwargs.setdefault("use_cache", False)
         return workload
 
     def explain(self, error: Exception) -> None:

@@ -4,18 +4,20 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from steadybench.config.evaluation import EvaluationConfig
 from steadybench.config.scenario import InferenceConfig
+from steadybench.config.training import TrainingConfig
 from steadybench.core.errors import Unsupported
 from steadybench.core.result import Call, Rank
 from steadybench.measure.clocks import Clock
 from steadybench.measure.meters import Absent, Meter, ResidentGrowth
 from steadybench.measure.session import Session
+from steadybench.system import gpus
 
 Arrays = dict[str, Any]  # NumPy arrays, by name
 Scoring = Callable[["Engine"], dict[str, Any]]  # gives the `quality` of a rank, from the loaded engine
@@ -33,7 +35,9 @@ class Batch(NamedTuple):
 class Workload:
     """The call to make, in terms that belong to no engine."""
 
-    method: str = "forward"  # or generate, whose kwargs hold `max_new_tokens`, and for a fixed length the minimum
+    # Or `generate`, whose kwargs hold `max_new_tokens`, and for a fixed length the minimum. Or `train`, whose inputs
+    # hold the labels too.
+    method: str = "forward"
     inputs: Arrays = field(default_factory=dict)
     kwargs: dict[str, Any] = field(default_factory=dict)
     shapes: dict[str, Any] = field(default_factory=lambda: {"batch_size": 1})  # the sizes that were really used
@@ -41,6 +45,14 @@ class Workload:
     # scenario puts that call's there, and asks the engine for `forward` or `generate` again.
     batches: Sequence[Batch] = ()
     about: dict[str, Any] = field(default_factory=dict)  # those rows, as `effective.inputs`
+    tokens: int = 0  # of text in a random batch for training, without padding
+
+
+class Outcome(NamedTuple):
+    """Of one step of training."""
+
+    loss: float  # the mean over its batches
+    has_updated: bool  # false if it was skipped, as a loss scaler does at an overflow
 
 
 class Tokens(NamedTuple):
@@ -90,6 +102,9 @@ class Subject(ABC):
     @abstractmethod
     def workload(self, config: InferenceConfig) -> Workload: ...
 
+    def training_workload(self, config: TrainingConfig) -> Workload:
+        return replace(self.workload(config.as_forward()), method="train")
+
     def module(self) -> Any:
         """The plain transformers model, in float32 and in evaluation mode, for an engine that converts it."""
         raise Unsupported(f"model={self.session.experiment.model.name} is no transformers model.")
@@ -118,7 +133,7 @@ class Subject(ABC):
 class Engine(ABC):
     """Loads a subject and makes its calls. docs/engines.md is the guide.
 
-    A scenario calls `claim`, `prepare`, `load`, then `forward` or `generate`, and `effective` last.
+    A scenario calls `claim`, `prepare`, `load`, then `forward`, `generate` or `train`, and `effective` last.
     """
 
     shortest_call = 0.0  # seconds; see `Loop`
@@ -163,6 +178,18 @@ class Engine(ABC):
         """Outside the clock: what the last generate call made."""
         return Tokens(len(output), len(output[0]))
 
+    def train(self, batches: Sequence[Arrays], mark: Callable[[], None]) -> Callable[[], Any]:
+        """One optimizer step over these batches. It calls `mark` after each forward and each backward pass."""
+        raise self._cannot("train", "Use scenario=inference")
+
+    def outcome(self, output: Any) -> Outcome:
+        """Outside the clock: what came of the last step."""
+        raise NotImplementedError
+
+    def step_bytes(self) -> dict[str, int]:
+        """`memory.gradients`, `memory.optimizer` and `memory.activations`. It may take one more step to see them."""
+        return {}
+
     def add_details(self, call: Call, output: Any) -> None:
         """Outside the clock: add what else the last forward call tells, such as the times of its steps."""
         return
@@ -189,6 +216,11 @@ class Engine(ABC):
     def call_meters(self) -> list[Meter]:
         """They are read around single calls, in a pass after the timed ones. So this may make later calls slower."""
         return [ResidentGrowth(self.session.owns_process)]
+
+    def gpu_ids(self) -> list[str]:
+        """The UUIDs of the GPUs that it computes on, whose energy is read."""
+        kind, _, index = self.session.device.partition(":")
+        return [gpu["uuid"] for gpu in gpus.visible(os.environ)[int(index or 0) :][:1]] if kind == "cuda" else []
 
     def pids(self) -> list[int]:
         """Its processes, which are paused while another point takes its turn."""

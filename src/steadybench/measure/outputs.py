@@ -32,8 +32,7 @@ def _digest(content: bytes) -> str:
 def sample(scenario: TimedScenario) -> dict[str, Any] | None:
     """Enough of one call's main output to tell whether another process computes the same."""
     engine = scenario.engine
-    engine.session.reseed()  # for sampling and dropout
-    arrays = list(arrays_in(engine.readable(scenario.call())))
+    arrays = list(arrays_in(scenario.output()))
     if not arrays:
         return None
     output = next((array for array in arrays if array.ndim), arrays[0])  # a loss may come first
@@ -42,7 +41,7 @@ def sample(scenario: TimedScenario) -> dict[str, Any] | None:
         flat = flat[random.Random(0).sample(range(len(flat)), _SAMPLE_VALUES)]
     values = flat.tolist()
     return {
-        "inputs": _digest(b"".join(array.tobytes() for _, array in sorted(engine.workload.inputs.items()))),
+        "inputs": _digest(b"".join(array.tobytes() for array in arrays_in(sorted(engine.workload.inputs.items())))),
         "shape": list(output.shape),
         "digest": _digest(repr(values).encode()),
         "values": [value if math.isfinite(value) else None for value in values] if is_float else [],

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any, cast
 
-from steadybench.config.scenario import InferenceConfig
+from steadybench.config.scenario import TimedConfig
 from steadybench.core.errors import Unsupported
-from steadybench.core.result import Call, CpuUse, Effective, Environment, Rank
+from steadybench.core.metrics import METRICS
+from steadybench.core.result import Call, CpuUse, Effective, Energy, Environment, Rank
+from steadybench.measure import energy
 from steadybench.measure.clocks import Clock
 from steadybench.measure.engine import Engine, Subject, Workload
 from steadybench.measure.loop import Loop
-from steadybench.measure.meters import Readings, ResidentPeak
+from steadybench.measure.meters import Readings, ResidentPeak, Unavailable
 from steadybench.measure.session import Progress, Session, Stage
 from steadybench.system import environment
 from steadybench.system.cpu import CpuWatch
@@ -31,6 +33,7 @@ class Scenario(ABC):
         self.calls: list[Call] = []
         self.cpu: CpuUse | None = None
         self.readings = Readings()
+        self._energy: Energy | None = None
 
     @abstractmethod
     def run(self) -> Rank:
@@ -56,6 +59,10 @@ class Scenario(ABC):
         subject: Subject = session.locate(experiment.model.subject)(session)
         engine_class = session.locate(subject.engine) if subject.engine else engine_class
         self.engine = engine_class(session, subject, self._workload(subject))
+        if "inputs" in experiment.scenario.changed() and not self.engine.workload.batches:
+            raise Unsupported(
+                f"model={experiment.model.name} makes its own inputs, and cannot take scenario.inputs. Remove the key."
+            )
         self._environment |= subject.identity()
         self.engine.prepare()
         device = spec.device or session.device.partition(":")[0]
@@ -83,6 +90,20 @@ class Scenario(ABC):
         else:
             self.readings.samples["memory.weights"] = [size]
 
+    def _meter_energy(self, one_round: Callable[[], list[Call]]) -> None:
+        """A pass of whole rounds, apart from the timed ones, if the user has asked for it and there are counters."""
+        if not self.session.experiment.scenario.energy:
+            return
+        self.session.report(Progress("measuring energy"))
+        try:
+            self._energy = energy.measure(self.engine, one_round)
+            self.readings.unavailable["energy.above_idle"] = "the calls drew no more power than the rest before them"
+        except Unavailable as reason:
+            self.session.warn("energy", f"Energy is unavailable, because {reason}.")
+            lacking = set() if "new_tokens" in self.first_call else {"energy.token"}
+            names = [name for name in METRICS if name.startswith("energy.") and name not in lacking]
+            self.readings.unavailable |= dict.fromkeys(names, str(reason))
+
     def _record(self) -> Rank:
         workload, ranks = self.engine.workload, self.session.ranks
         timings = self.engine.timings()
@@ -91,7 +112,7 @@ class Scenario(ABC):
         effective |= {"world_size": ranks.world_size, "method": workload.method, "input_shapes": workload.shapes}
         if workload.about:
             effective["inputs"] = workload.about
-        return Rank(
+        record = Rank(
             rank=ranks.rank,
             method=workload.method,
             batch_size=workload.shapes["batch_size"],
@@ -109,17 +130,36 @@ class Scenario(ABC):
             environment=cast(Environment, self._environment),
             warnings=self.session.warnings,
         )
+        return record | {"energy": self._energy} if self._energy else record
 
 
 class TimedScenario(Scenario):
-    """Times one round again and again: load, first call, warm-up, timed calls, then memory.
+    """Times one round again and again: load, first call, warm-up, timed calls, then energy and memory.
 
     A round is one call on random inputs, or a pass over the rows of `scenario.inputs`, which are the same whatever the
     batch size and order. `start`, `turn` and `finish` can be driven one at a time, which is how points take turns.
     """
 
-    config: InferenceConfig
+    config: TimedConfig
     call: Callable[[], Any]  # what is timed. Outside a round it is the largest batch's
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        assert isinstance(session.experiment.scenario, TimedConfig)
+        self.config = session.experiment.scenario
+
+    def run(self) -> Rank:
+        self.start()
+        return self._measured()
+
+    def _measured(self) -> Rank:
+        """The rest of a trial, after the warm-up."""
+        if self.config.latency:
+            self.measure()
+        record = self.finish()
+        if self.config.efficiency and self.calls:  # it makes a call of its own, so it follows all that it could disturb
+            self.engine.add_work(record)
+        return record
 
     @abstractmethod
     def _bind(self, clock: Clock) -> Callable[[], Call]:
@@ -147,9 +187,9 @@ class TimedScenario(Scenario):
         except Exception as error:
             self.engine.subject.explain(error)
             raise
-        runs = self.config.warmup_runs
+        runs, needs_warmth = self.config.warmup_runs, self.config.latency or self.config.energy
         self.warmup, self.steady = self.loop.warm_up(
-            0 if runs == "auto" and not self.config.latency else runs, self.first_call["latency"]
+            0 if runs == "auto" and not needs_warmth else runs, self.first_call["latency"]
         )
         self._use(self._largest)
 
@@ -177,18 +217,20 @@ class TimedScenario(Scenario):
             self.calls = self.loop.measure(self.config.iterations, self.config.duration)
             self.cpu = watch.use()
 
+    def output(self) -> Any:
+        """What another process that computes the same would give too."""
+        self.session.reseed()  # for sampling and dropout
+        return self.engine.readable(self.call())
+
     def finish(self) -> Rank:
-        """Measure memory and read what ran. No call may be timed after this."""
+        """Measure energy and memory, and read what ran. No call may be timed after this."""
+        self.readings.stop(self._trial_meters)  # first, since metering a call resets the peaks
+        self._meter_energy(lambda: self.turn(1))  # before the pass for memory, which slows all later calls
         self._use(self._largest)
         if self.config.memory:
             self.session.report(Progress("measuring memory"))
-            self.readings.stop(self._trial_meters)  # first, since metering a call resets the peaks
             self._weigh()
             self._meter_calls()
-        if self.config.energy:
-            self.readings.unavailable["energy.total"] = (
-                "steadybench does not measure energy: sampling a power meter would disturb the timed calls"
-            )
         return self._record()
 
     def _meter_calls(self) -> None:

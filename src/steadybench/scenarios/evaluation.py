@@ -14,11 +14,17 @@ class Evaluation(Scenario):
         self.session.report(Progress("first call", stage=Stage.FIRST_CALL))
         self.first_call = Call(latency=self.engine.clock().time(self.engine.forward())[0])
         quality = self._score(self.engine)
+        self._meter_energy(self._scoring)
         self._weigh()
         record = self._record()
         record["effective"]["method"] = "evaluation"
         record["quality"] = quality
         return record
+
+    def _scoring(self) -> list[Call]:
+        """For energy, a call is the scoring of all the examples."""
+        latency, quality = self.engine.clock().time(lambda: self._score(self.engine))
+        return [Call(latency=latency, rows=quality["examples"])]
 
     def _workload(self, subject: Subject) -> Workload:
         config = self.session.experiment.scenario

@@ -11,43 +11,27 @@ from steadybench.core.result import Call, Rank
 from steadybench.measure.clocks import Clock
 from steadybench.measure.engine import Subject, Workload
 from steadybench.measure.scenario import TimedScenario
-from steadybench.measure.session import Session
 
 _LAZY = (CoroutineType, GeneratorType, AsyncGeneratorType, map, filter)
 _LARGE_ERROR, _LOW_AGREEMENT = 0.25, 0.6
 
 
 class Inference(TimedScenario):
-    def __init__(self, session: Session) -> None:
-        config = session.experiment.scenario
-        assert isinstance(config, InferenceConfig)
-        super().__init__(session)
-        self.config = config
+    config: InferenceConfig
 
     def run(self) -> Rank:
         self._prepare()
         # A reference is made before the load, so that the two models are never held together.
         drift = self.engine.subject.drift(self.engine.workload, self.config) if self.config.drift else None
         self._warm()
-        if self.config.latency:
-            self.measure()
-        record = self.finish()
-        # These make calls of their own, so they come after everything that they could disturb.
-        if self.config.efficiency and self.calls:
-            self.engine.add_work(record)
+        record = self._measured()
         if drift:
             record["quality"] = drift(self.engine)
             self._warn_of_drift(record["quality"]["scores"])
         return record
 
     def _workload(self, subject: Subject) -> Workload:
-        workload = subject.workload(self.config)
-        if self.config.inputs and not workload.batches:
-            raise Unsupported(
-                f"model={self.session.experiment.model.name} makes its own inputs, and cannot take scenario.inputs. "
-                "Remove the key."
-            )
-        return workload
+        return subject.workload(self.config)
 
     def _bind(self, clock: Clock) -> Callable[[], Call]:
         if self.engine.workload.method == "generate":

@@ -33,7 +33,10 @@ class Estimate:
     parameters: int | None = None
     weights: int | None = None
     cache: int | None = None
+    gradients: int | None = None
+    optimizer: int | None = None
     activations: int | None = None
+    working: int | None = None  # of a training step, whose gradients and activations peak at different times
     peak: int | None = None  # of the device's memory; on a CPU, above that of the imports
     unknown: dict[str, str] = field(default_factory=dict)  # figure → why
     caveats: list[str] = field(default_factory=list)
@@ -113,7 +116,8 @@ class Machine:
             return Fit("unknown", "backend.device_map places the modules one by one")
         if "max_memory" in experiment.backend.model_kwargs and placement in STRATEGIES:
             return Fit("unknown", "backend.model_kwargs.max_memory decides what is offloaded")
-        need = (estimate.weights or 0) + (estimate.cache or 0) + (estimate.activations or 0)
+        parts = (estimate.weights, estimate.cache, estimate.optimizer, estimate.working or estimate.activations)
+        need = sum(filter(None, parts))
         ranks = experiment.launcher.nproc_per_node if isinstance(experiment.launcher, TorchrunConfig) else 1
         if estimate.device == "cuda":
             cache = (estimate.cache or 0) if estimate.cache_on_host else 0

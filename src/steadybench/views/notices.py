@@ -7,6 +7,7 @@ from steadybench.core.result import Notice
 from steadybench.views.document import Line
 
 NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable", "waits_at_tokens", "quantized_already")
+NOTES += ("loss_scale", "energy")
 # Causes come before their symptoms, since the first that was seen gives the figures and the next step.
 _NOISE = {
     "throttled": "a CPU quota",
@@ -15,6 +16,7 @@ _NOISE = {
     "timing_drift": "times that drifted",
     "outliers": "a few very slow calls",
 }
+_BY_MESSAGE = ("not_applicable", "energy")  # one of these cannot stand for another
 _MOST_LISTED = 12
 
 
@@ -34,7 +36,7 @@ def _line(notices: list[tuple[Notice, int]]) -> Line:
     codes = [code for code in _NOISE if code in seen] or list(seen)
     text, example = next((notice["message"], number) for notice, number in notices if notice["code"] == codes[0])
     numbers = list(dict.fromkeys(number for _, number in notices if number))
-    if len(numbers) > 1 and codes != ["not_applicable"]:
+    if len(numbers) > 1 and codes[0] not in _BY_MESSAGE:
         text = f"In #{example}: {text}"
     if len(codes) > 1:
         text = f"The machine was noisy: {', '.join(_NOISE[code] for code in codes)}. {text}"
@@ -48,7 +50,7 @@ def of_points(each: Iterable[Iterable[Notice]], first: int = 1) -> list[Line]:
 
     def kind(notice: Notice) -> str:
         code = notice["code"]
-        return "noise" if code in _NOISE else code if first and code != "not_applicable" else notice["message"]
+        return "noise" if code in _NOISE else code if first and code not in _BY_MESSAGE else notice["message"]
 
     kinds = grouped((kind(n), (n, number)) for number, notices in enumerate(each, first) for n in notices)
     return list(map(_line, kinds.values()))

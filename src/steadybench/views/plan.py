@@ -12,7 +12,9 @@ from steadybench.views.sweep import footnotes, setting_text, short_names
 
 Sizes = dict[int, tuple[Estimate, Fit]]  # by the point's number; one that is refused has none
 
-_HEADERS = {"parameters": "parameters", "weights": "weights", "cache": "KV cache", "activations": "activations"}
+_HEADERS = {name: name for name in ("parameters", "weights", "cache", "gradients", "optimizer", "activations")}
+_HEADERS["cache"] = "KV cache"
+_OF_TRAINING = ("gradients", "optimizer")
 _STYLES = {"no": "red", "tight": "yellow", "offloaded": "yellow"}
 _VERDICTS = {
     "no": ("will not fit", "more than {room}. Use a smaller dtype, batch or length, or quantize."),
@@ -21,8 +23,9 @@ _VERDICTS = {
 }
 
 
-def _cells(estimate: Estimate, fit: Fit) -> list[str]:
-    sizes = (estimate.weights, estimate.cache, estimate.activations, estimate.peak)
+def _cells(estimate: Estimate, fit: Fit, names: list[str], trains: bool) -> list[str]:
+    lacking = ("cache",) if trains else _OF_TRAINING
+    sizes = [0 if name in lacking else getattr(estimate, name) for name in [*names[1:], "peak"]]
     return [
         "unknown" if estimate.parameters is None else f"{estimate.parameters:,}",
         *("unknown" if size is None else units.quantity(size, "B") if size else "none" for size in sizes),
@@ -37,6 +40,8 @@ def _fit_lines(sizes: Sizes) -> Iterator[Line]:
         need = " to ".join(dict.fromkeys(units.quantity(pick(needs), "B") for pick in (min, max)))
         tag, ending = _VERDICTS[verdict]
         text = f"The model and its call take {need}, " + ending.format(room=f"{place} ({units.quantity(room, 'B')})")
+        if verdict == "no" and any(sizes[number][0].gradients for number in numbers):
+            text += " For training, try adapters, checkpointing, an 8-bit optimizer, or accumulating smaller batches."
         yield Line(text, f"bold {_STYLES[verdict]}", tag + where(numbers))
 
 
@@ -51,10 +56,13 @@ def _caveats(estimate: Estimate, fit: Fit) -> Iterator[str]:
 
 def describe(checked: Plan, rows: list[Row], sizes: Sizes) -> Document:
     keys = varying_keys(rows) or [key for key in rows[0].settings if not key.endswith(".name") or "quant" in key]
-    figures = [*_HEADERS.values(), "peak", "fits"] if sizes else []
-    table = Table(["#", *short_names(keys), *figures, "state"], "r" + "l" * len(keys) + "rrrrrl"[: len(figures)] + "l")
+    trains = [str(row.setting("scenario.name")).startswith("training") for row in rows]
+    names = [name for name in _HEADERS if (any(trains) if name in _OF_TRAINING else name != "cache" or not all(trains))]
+    figures = [*map(_HEADERS.__getitem__, names), "peak", "fits"] if sizes else []
+    align = "r" + "l" * len(keys) + "r" * (len(figures) - 1)
+    table = Table(["#", *short_names(keys), *figures, "state"], align + "l" * (1 + bool(figures)))
     for number, row in enumerate(rows, 1):
-        cells = _cells(*sizes[number]) if number in sizes else [""] * len(figures)
+        cells = _cells(*sizes[number], names, trains[number - 1]) if number in sizes else [""] * len(figures)
         stored = {"quantization.name": sizes[number][0].quantization} if number in sizes else {}
         settings = (stored.get(key) or setting_text(row.setting(key)) for key in keys)
         table.rows.append([str(number), *settings, *cells, row.status])

@@ -10,13 +10,14 @@ from steadybench.config.backend import BackendConfig
 from steadybench.core import samples
 from steadybench.core.metrics import METRICS, definition, is_score
 from steadybench.core.result import Effective, Rank, Result
-from steadybench.views import units
+from steadybench.views import training, units
 from steadybench.views.document import Document, Line, Table
 from steadybench.views.inputs import about_inputs
 from steadybench.views.notices import note, of_point
 
 _NEAR = 0.4  # of a limit; below that, most of the time goes elsewhere
 _RATES = (("flops", "efficiency.flops", "efficiency.mfu"), ("bandwidth", "efficiency.bandwidth", "efficiency.mbu"))
+_PHASES = {"decode": "Decoding step", "train": "Training step"}
 _UNUSUAL_CACHES = ("static", "offloaded", "offloaded_static", "quantized")
 _DECODING = {"do_sample": "sampling", "num_beams": "{} beams", "prompt_lookup_num_tokens": "prompt lookup of {}"}
 _ENGINE_DETAILS = {"opset": "opset", "optimization_level": "level"}
@@ -38,7 +39,7 @@ def _model_name(result: Result) -> str:
 def _work(effective: Effective) -> Iterator[str]:
     shapes = dict(effective["input_shapes"])
     yield ", ".join(filter(None, (effective.get("task"), effective["method"])))
-    yield f"batch {shapes.pop('batch_size')}"
+    yield f"batch {shapes.pop('batch_size')}{training.times_the_batch(effective)}"
     if "sequence_length" in shapes:
         yield f"{units.counted(shapes.pop('sequence_length'), 'token')} in"
     if padding := shapes.pop("padding", 0):
@@ -159,7 +160,8 @@ def _figures(result: Result) -> Document:
         label = definition(name).label
         if not (figure := Figure.of(metric)):
             on_host = result.effective.get("device", "cpu") == "cpu"
-            if name != "memory.weights" and not (name == "memory.device_peak" and on_host):  # nothing to act on
+            is_plain = name == "memory.weights" or (name == "memory.device_peak" and on_host)  # nothing to act on
+            if not (is_plain or any(metric["unavailable"] in notice["message"] for notice in result.warnings)):
                 missing.append(note(f"{label} is unavailable, because {metric['unavailable']}."))
             continue
         median = units.quantity(figure.value, figure.unit, figure.digits)
@@ -177,7 +179,7 @@ def _rates(result: Result, ranks: list[Rank]) -> Iterator[list[str]]:
         phase = samples.phase_of(ranks, kind)
         rate, unit, digits = figure.value, figure.unit, figure.digits
         work = units.quantity(samples.amount(ranks, kind, phase), unit.removesuffix("/s"))
-        row = [{"decode": "Decoding step"}.get(phase, phase.capitalize()), work, units.quantity(rate, unit, digits)]
+        row = [_PHASES.get(phase, phase.capitalize()), work, units.quantity(rate, unit, digits)]
         if (share := result.value(share_name)) is not None:
             dtypes = " and ".join(ranks[0]["work"].get("dtypes") or [ranks[0]["work"]["dtype"]])
             limit = units.quantity(rate / share, unit) + (f" in {dtypes}" if kind == "flops" else "")
@@ -200,7 +202,7 @@ def _efficiency(result: Result) -> Document:
         return notes
     if far := [phase for phase, both in pressures(result).items() if max(both.values()) < _NEAR]:
         text = "most of the time goes to other things, such as Python, small operators or unpacking weights."
-        notes.append(note(f"In {' and '.join(far)} neither limit is near: {text}"))
+        notes.append(note(f"In {' and '.join(far).replace('train', 'a step')} neither limit is near: {text}"))
     if any(rank["work"].get("limits", {}).get("busy") for rank in ranks):
         text = "The machine was busy while its limits were probed, so they may be too low and the shares too high."
         notes.append(note(text))
@@ -245,6 +247,7 @@ def describe(result: Result, most_operators: int = 5) -> Document:
         Line(_model_name(result) + size, "bold"),
         Line(" · ".join(_work(result.effective))),
         Line(" · ".join(_setup(result))),
+        *training.about(result.effective),
         *about_inputs(result),
         Line(),
         *_scores(result),

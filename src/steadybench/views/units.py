@@ -10,6 +10,7 @@ SCALES = {
     "FLOP": (("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6), ("kFLOP", 1e3)),
     "FLOP/s": (("TFLOP/s", 1e12), ("GFLOP/s", 1e9), ("MFLOP/s", 1e6), ("kFLOP/s", 1e3)),
     "B/s": (("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6), ("kB/s", 1e3)),  # decimal, as on a data sheet
+    "J": (("kJ", 1e3), ("J", 1.0), ("mJ", 1e-3), ("µJ", 1e-6)),
     "share": (("%", 0.01),),
     "count": (("B", 1e9), ("M", 1e6), ("k", 1e3), ("", 1.0)),
 }
@@ -27,7 +28,7 @@ def _decimals(value: float, digits: int) -> int:
 def quantity(value: float, unit: str, digits: int = 3) -> str:
     name, size = _scale(value, unit)
     decimals = 0 if size == 1 and unit in ("B", "count") else _decimals(value / size, digits)
-    return f"{value / size:,.{decimals}f}{'' if unit in ('count', 'share') else ' '}{name}"
+    return f"{value / size:,.{decimals}f}{'' if unit in ('count', 'share', '') else ' '}{name}"
 
 
 def span(low: float, high: float, unit: str, digits: int = 3) -> str:
@@ -46,7 +47,7 @@ def figure(name: str, value: float, unit: str = "", digits: int = 3) -> str:
         return f"{value:.5f}"
     if 0 < abs(value) < 1e-4 or abs(value) >= 1e6:
         return f"{value:.1e}"
-    return quantity(value, "", 3 if name in ("quality.kl", "quality.output_error") else 4).strip() if value else "0"
+    return quantity(value, "", 3 if name in ("quality.kl", "quality.output_error") else 4) if value else "0"
 
 
 def duration(seconds: float) -> str:

@@ -17,6 +17,7 @@ _WORK = (
     "input_shapes",
     "new_tokens",
     "generated_tokens",
+    "samples_per_step",
     "parameters",
     "inputs.tokens",
     "inputs.seconds",

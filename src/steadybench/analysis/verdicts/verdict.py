@@ -166,9 +166,8 @@ class Verdict:
         judged = {comparison.metric for comparison in self.comparisons}
         for name in dict.fromkeys([*criteria.named, *criteria.bounds]):
             if name not in judged and not (self.failures or self.interrupted):
-                method = definition(name).method
-                needs = f"scenario.method={method}" if method else "scenario=inference"
-                reason = f"No point has it, because it needs {what_gives(name) if is_score(name) else needs}."
+                needs = what_gives(name) if is_score(name) else definition(name).needs
+                reason = f"No point has it, because it needs {needs}."
                 found = Comparison(point="", metric=name, threshold=criteria.named.get(name, 0), reason=reason)
                 found.bound = None if name in criteria.named else criteria.bounds[name]
                 self.comparisons.append(found)

@@ -28,7 +28,7 @@ class Trace(NamedTuple):
     cache: Any
 
 
-class _Allocations(TorchDispatchMode):
+class Allocations(TorchDispatchMode):
     """Code may ask for a value, to choose a mask or a rotary table. On `meta` it gets zero, and true from `all()`."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ def trace(model: Any, dtype: torch.dtype, arrays: Inputs, copies: int = 1, **kwa
     internals.batch_experts(model)
     model.to(dtype).eval()
     try:
-        with torch.no_grad(), _FusedAttention(), _Allocations() as seen:
+        with torch.no_grad(), _FusedAttention(), Allocations() as seen:
             inputs = {name: tensor.new_empty(copies * len(tensor), *tensor.shape[1:]) for name, tensor in given.items()}
             output = model(**inputs | kwargs)
     except Exception as error:

@@ -1,5 +1,6 @@
 """PEFT adapters: the model's saved one, or a fresh one, whose untrained weights change no timing."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
@@ -45,7 +46,7 @@ class Adapters(Step):
         if issubclass(classes[name], self._peft.PromptLearningConfig):
             settings = {"task_type": task_type, "num_virtual_tokens": VIRTUAL_TOKENS} | settings
             self._check_prompt(settings["task_type"], settings["num_virtual_tokens"])
-        elif task_type == "CAUSAL_LM":  # other tasks need no wrapper of their own, which would copy their head
+        elif task_type == "CAUSAL_LM" or self.engine.trains:  # another task's wrapper copies its head, to train it
             settings.setdefault("task_type", task_type)
         self._adapter = classes[name](**settings)
 
@@ -59,6 +60,7 @@ class Adapters(Step):
                 "backend.merge_adapter=true."
             )
         self._adapter = saved.prepare(merge)
+        self._adapter.inference_mode = not self.engine.trains
         if self._adapter.is_prompt_learning:
             self._check_context(self._adapter.num_virtual_tokens, "The adapter's {} virtual tokens", "Lower")
 
@@ -87,8 +89,14 @@ class Adapters(Step):
         if saved := self.engine.source.adapter:
             return saved.put_on(model, self._adapter, self.config.merge_adapter)
         self._parameters_before = census.parameter_count(model)
+        return self.fresh_on(model)
+
+    def fresh_on(self, model: Any) -> Any:
+        """With untrained weights, even for a saved adapter. An outline takes it too."""
+        if self._adapter is None:
+            return model
         try:
-            return self._peft.get_peft_model(model, self._adapter)
+            return importlib.import_module("peft").get_peft_model(model, self._adapter)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise Unsupported(
                 f"peft cannot add {self.config.peft_type} to this model: {cause(error)}. "

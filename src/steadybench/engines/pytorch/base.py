@@ -222,6 +222,9 @@ class TorchEngine(Engine):
     def gpus(self) -> list[torch.device]:
         return [device for device in self.devices() if device.type == "cuda"]
 
+    def gpu_ids(self) -> list[str]:
+        return [f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in self.gpus()]
+
     def clock(self) -> Clock:
         return clock_for(self.devices())
 

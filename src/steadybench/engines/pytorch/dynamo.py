@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo import config, utils
 
+_PARTS = ("frame", "backward")  # a backward pass is compiled when it first runs
+
 
 class Tally(NamedTuple):
     """The compiler's counters run for the whole process, so only the difference of two readings says anything."""
@@ -27,7 +29,7 @@ class Tally(NamedTuple):
 
         return cls(
             graphs=group("stats")["unique_graphs"],
-            seconds=utils.cumulative_time_spent_ns.get("entire_frame_compile", 0) / 1e9,
+            seconds=sum(utils.cumulative_time_spent_ns.get(f"entire_{part}_compile", 0) for part in _PARTS) / 1e9,
             cache_hits=group("inductor")["fxgraph_cache_hit"],
             limit_hits=sum(n for why, n in group("unimplemented").items() if re.search("recompile.limit", why)),
             skipped_cuda_graphs=group("inductor")["cudagraph_skips"],

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 
 from steadybench.engines.pytorch.adapters import Adapters
@@ -20,6 +22,8 @@ from steadybench.engines.pytorch.parallel import DeepSpeed, TensorParallel
 from steadybench.engines.pytorch.precision import Autocast, Dtype, EvalMode, Tf32
 from steadybench.engines.pytorch.quantizers import Bnb, QuantMethod
 from steadybench.engines.pytorch.speculation import Speculation
+from steadybench.engines.pytorch.training.trainable import Trainable
+from steadybench.engines.pytorch.training.trainer import Trainer
 from steadybench.hf.models import census, internals
 from steadybench.hf.subject import TransformersSubject
 from steadybench.measure.engine import Arrays, Tokens, Workload
@@ -38,6 +42,7 @@ class PyTorchEngine(ModuleEngine):
         *(Cache, Decoding, Speculation, Adapters, HubKernels, EvalMode, BetterTransformer, DeepSpeed),
         # How it is called. Compilation is last, so that it sees the final layers.
         *(Tf32, Autocast, Compile),
+        *(Trainable, Trainer),
     )
 
     def __init__(self, session: Session, subject: TransformersSubject, workload: Workload) -> None:
@@ -87,6 +92,9 @@ class PyTorchEngine(ModuleEngine):
         function = self.model.generate if self.workload.method == "generate" else self.model
         return self._bound(function, self.workload.inputs, self.workload.kwargs)
 
+    def bind_batch(self, inputs: Arrays) -> Callable[..., Any]:
+        return self._bound(self.model, inputs, self.workload.kwargs)
+
     def generate(self, mark: Callable[[], None]) -> Callable[[], Any]:
         if self.device.type == "mps" and all(notice["code"] != "waits_at_tokens" for notice in self.session.warnings):
             self.session.warn("waits_at_tokens", MpsClock.CAVEAT)
@@ -108,7 +116,7 @@ class PyTorchEngine(ModuleEngine):
         }
 
     def _bound(self, function: Callable[..., Any], arrays: Arrays, kwargs: dict[str, Any]) -> Callable[..., Any]:
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        tensors = tree_map_only(np.ndarray, torch.from_numpy, arrays)
         return self._wrapped(partial(function, **placed(tensors, self.devices()[0], self.base.dtype) | kwargs))
 
     def _last_call(self) -> Any:

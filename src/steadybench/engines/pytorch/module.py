@@ -3,8 +3,9 @@
 import importlib
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +18,12 @@ from steadybench.core.result import Rank
 from steadybench.engines.pytorch.base import TorchEngine, cause
 from steadybench.engines.pytorch.work import record_work
 from steadybench.hf.models import census
-from steadybench.measure.engine import Operator
+from steadybench.measure.engine import Arrays, Operator, Outcome
 from steadybench.measure.outputs import arrays_in
 
 if TYPE_CHECKING:
     from steadybench.engines.pytorch.engine import PyTorchEngine
+    from steadybench.engines.pytorch.training.trainer import Trainer
 
 
 def require(module: str, needed_by: str, package: str) -> Any:
@@ -109,6 +111,7 @@ class ModuleEngine(TorchEngine):
     steps: tuple[type[Step], ...]
     base: Any  # the module itself
     model: Any  # what is called: `base`, or a step's wrapper around it
+    trainer: "Trainer"  # that step, in training
 
     @abstractmethod
     def _instantiate(self, **loader: Any) -> Any: ...
@@ -121,8 +124,12 @@ class ModuleEngine(TorchEngine):
     def _last_call(self) -> Any:
         """Make one more call, and return the model's own output."""
 
+    @property
+    def trains(self) -> bool:
+        return self.workload.method == "train"
+
     def prepare(self) -> None:
-        changed = [f"backend.{key}" for key in self.config.changed()]
+        changed = [f"backend.{key}" for key in self.config.changed()] + ["scenario=training"] * self.trains
         self._steps = [step(self) for step in self.steps if step.key in changed or not step.optional]
         self._loader: dict[str, Any] = {"device_map": {"": self.device}}
         for step in self._steps:
@@ -146,13 +153,27 @@ class ModuleEngine(TorchEngine):
     def forward(self) -> Callable[[], Any]:
         return self.bind()
 
+    def bind_batch(self, inputs: Arrays) -> Callable[..., Any]:
+        """The forward call on one batch of a step. A module of the user's has only its own."""
+        return self.bind()
+
+    def train(self, batches: Sequence[Arrays], mark: Callable[[], None]) -> Callable[[], Any]:
+        self.trainer.bind(batches)
+        return partial(self.trainer.step, mark)
+
+    def outcome(self, output: Any) -> Outcome:
+        return self.trainer.outcome(output)
+
+    def step_bytes(self) -> dict[str, int]:
+        return self.trainer.weigh()
+
     def _wrapped(self, call: Callable[..., Any]) -> Callable[..., Any]:
         for step in self._steps:
             call = step.wrap(call)
         return call
 
     def calling(self) -> AbstractContextManager[Any]:
-        return torch.no_grad()
+        return torch.enable_grad() if self.trains else torch.no_grad()
 
     def watching(self) -> AbstractContextManager[Any]:
         return _held(step.watching() for step in self._steps)

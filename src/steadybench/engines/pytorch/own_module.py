@@ -15,6 +15,7 @@ from steadybench.engines.pytorch.compile import Compile
 from steadybench.engines.pytorch.module import ModuleEngine, floats_in
 from steadybench.engines.pytorch.precision import Autocast, Dtype, EvalMode, Tf32
 from steadybench.engines.pytorch.quantized import TorchAo
+from steadybench.engines.pytorch.training.trainer import Trainer
 from steadybench.hf.data.splits import digest
 from steadybench.hf.models import census
 from steadybench.hf.scores import record
@@ -23,6 +24,15 @@ from steadybench.measure.own_code import OwnCode
 
 def _tensors(inputs: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+
+
+def _tokens(inputs: Any) -> int:
+    """A first input that is rows of whole numbers is taken for text."""
+    first = next(iter(_tensors(inputs)), None)
+    if first is None or first.ndim != 2 or first.dtype not in (torch.int32, torch.int64):
+        return 0
+    mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
+    return int(mask.count_nonzero()) if mask is not None and mask.shape == first.shape else first.numel()
 
 
 def _glimpse(module: torch.nn.Module, inputs: Any) -> str:
@@ -46,7 +56,7 @@ def _called(module: Any, inputs: Any, kwargs: dict[str, Any]) -> Callable[..., A
 
 class OwnModuleEngine(ModuleEngine):
     subject: OwnCode
-    steps = (Dtype, TorchAo, EvalMode, Tf32, Autocast, Compile)
+    steps = (Dtype, TorchAo, EvalMode, Tf32, Autocast, Compile, Trainer)
 
     def prepare(self) -> None:
         self._factory = self.subject.find_factory()
@@ -69,10 +79,11 @@ class OwnModuleEngine(ModuleEngine):
 
     def _instantiate(self, **loader: Any) -> Any:
         module, inputs = self._build()
-        if self.session.experiment.scenario.changed("drift"):
+        if "drift" in self.session.experiment.scenario.changed():
             self._built = _glimpse(module, inputs)
         self._inputs = _moved(module, inputs, self.device, None if loader["dtype"] == "auto" else loader["dtype"])
         self.workload.shapes["batch_size"] = next((len(it) for it in _tensors(inputs)[:1] if it.ndim > 1), 1)
+        self.workload.tokens = _tokens(inputs)
         return module
 
     def bind(self) -> Callable[..., Any]:

@@ -100,8 +100,25 @@ def _path_with_ninja() -> str:
     return os.pathsep.join(folders if sys.prefix == sys.base_prefix else reversed(folders))
 
 
-def _join(session: Session, library: Any, device: torch.device) -> None:
+def import_deepspeed(step: Step, needed_by: str) -> Any:
+    """It reads its device and its ranks from the environment."""
+    if importlib.util.find_spec("deepspeed") is None:
+        raise missing_package(needed_by, "deepspeed", extra="deepspeed")
+    variables = {
+        "DS_ACCELERATOR": step.engine.device.type,
+        "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"] if step.session.distributed else "1",
+        "PATH": _path_with_ninja(),
+    }
+    step.session.cleanup.enter_context(swap.items(os.environ, variables))
+    step.session.report(Progress("importing DeepSpeed"))
+    return importlib.import_module("deepspeed")
+
+
+def join(session: Session, library: Any, device: torch.device) -> None:
     """On a CPU the ranks add up their parts in /dev/shm, through an operator that DeepSpeed compiles on first use."""
+    for name in _LATE_IMPORTS:
+        with suppress(ImportError):
+            importlib.import_module(name)
     if device.type != "cpu":
         library.init_distributed("nccl")
         return
@@ -151,27 +168,14 @@ class DeepSpeed(Splitting):
     key = "backend.deepspeed_inference"
 
     def prepare(self, loader: dict[str, Any]) -> None:
-        if importlib.util.find_spec("deepspeed") is None:
-            raise missing_package(self.key, "deepspeed", extra="deepspeed")
-        device = self.engine.device
-        variables = {
-            "DS_ACCELERATOR": device.type,
-            "LOCAL_SIZE": os.environ["LOCAL_WORLD_SIZE"] if self.session.distributed else "1",
-            "PATH": _path_with_ninja(),
-        }
-        self.session.cleanup.enter_context(swap.items(os.environ, variables))
-        self.session.report(Progress("importing DeepSpeed"))
-        self._library = importlib.import_module("deepspeed")
+        self._library = import_deepspeed(self, self.key)
         self._arguments = self._read_arguments()
         if "dtype" in self._arguments:
             loader["dtype"] = self._arguments["dtype"]
         model = self.outline()
         if self.world_size > 1:
             self._require_policy(model)
-            for name in _LATE_IMPORTS:
-                with suppress(ImportError):
-                    importlib.import_module(name)
-            _join(self.session, self._library, device)
+            join(self.session, self._library, self.engine.device)
 
     def _read_arguments(self) -> dict[str, Any]:
         """The user's, checked by DeepSpeed's own schema, with our defaults where its own would change the model."""

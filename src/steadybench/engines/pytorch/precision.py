@@ -40,10 +40,10 @@ class EvalMode(Step):
     def apply(self, model: Any) -> Any:
         # Also when it is true: an adapter's layers are made in training mode.
         try:
-            model.train(not self.config.eval_mode)
+            model.train(self.engine.trains or not self.config.eval_mode)
         except NotImplementedError:
             self._is_fixed = True
-            if not self.config.eval_mode:
+            if self.engine.trains or not self.config.eval_mode:
                 self.session.note(self.key, "an exported module keeps the mode in which it was exported")
         return model
 

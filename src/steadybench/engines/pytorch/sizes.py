@@ -23,16 +23,21 @@ from steadybench.config.onnx import OnnxRuntimeConfig
 from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
+from steadybench.config.training import TrainingConfig
 from steadybench.engines.pytorch import kv
 from steadybench.engines.pytorch.activations import trace
+from steadybench.engines.pytorch.adapters import Adapters
 from steadybench.engines.pytorch.base import because, device_name
 from steadybench.engines.pytorch.compile import GROWING_CACHES
 from steadybench.engines.pytorch.engine import PyTorchEngine
 from steadybench.engines.pytorch.module import matching
 from steadybench.engines.pytorch.quantizers import Bnb
+from steadybench.engines.pytorch.training import sizes as training
+from steadybench.engines.pytorch.training import trainable
+from steadybench.engines.pytorch.training.strategies import autocast_dtype
 from steadybench.hf.models import census, internals
 from steadybench.hf.subject import TransformersSubject
-from steadybench.hf.tasks import text
+from steadybench.hf.tasks import labels, text
 from steadybench.hf.tasks.inputs import InputMaker, Inputs
 from steadybench.hf.tasks.text import text_part
 from steadybench.measure.engine import Workload
@@ -159,8 +164,12 @@ class Sizes:
             raise Unavailable(f"quantization={quantization.name} chooses its layers as it runs")
         if method and not isinstance(quantization, BnbConfig):
             raise Unavailable(f"there is no estimate for quantization by {method}")
-        key = ["weights", asdict(quantization), self._dtype, self._device, self._shards(), self.options.eval_mode]
+        key = ["weights", asdict(quantization), self._dtype, self._device, self._shards(), self._evaluates]
         return self._memo.get(key, self._weigh)
+
+    @property
+    def _evaluates(self) -> bool:
+        return self.options.eval_mode and not isinstance(self._session.experiment.scenario, TrainingConfig)
 
     def _weigh(self) -> int:
         model, dtype, shards = _outline(self._first), self._dtype, self._shards()
@@ -181,7 +190,7 @@ class Sizes:
         Bnb(self._engine()).prepare(loader)
         skipped = loader["quantization_config"].llm_int8_skip_modules
         can_repack = importlib.import_module("bitsandbytes.functional").has_avx512bf16()
-        repacks = self._device == "cpu" and self.options.eval_mode and can_repack
+        repacks = self._device == "cpu" and self._evaluates and can_repack
         sizes = {
             f"{path}.weight": _packed_bytes(layer, spec, repacks)
             for path, layer in model.named_modules()
@@ -194,6 +203,8 @@ class Sizes:
     @cached_property
     def _call(self) -> _Call:
         scenario = self._session.experiment.scenario
+        if isinstance(scenario, TrainingConfig):
+            return _Call(scenario.as_forward(), 0, False, None, 1)
         if not isinstance(scenario, InferenceConfig):
             raise Unavailable("the data decides how long the inputs are")
         caches = self.task.generates and isinstance(self._session.experiment.backend, PyTorchConfig)
@@ -317,6 +328,30 @@ class Sizes:
         logits = 12 * times * call.copies * len(next(iter(inputs.values()))) * getattr(decoder, "vocab_size", 0)
         return int(max(peak - cache, cache // getattr(decoder, "num_hidden_layers", 1) + logits))
 
+    def step_bytes(self, scenario: TrainingConfig) -> training.Step:
+        session, options, labels_for = self._session, self.options, labels.labeller(self.source)
+        trainable.check(session, self.source)
+        row, times = self._batch()
+        inputs = {name: np.concatenate([array] * times) for name, array in row.items()}
+        engine = PyTorchEngine(session, self._subject, Workload("train", inputs))
+        adapters = Adapters(engine)
+        adapters.prepare({})
+        model = engine.outline(options.attn_implementation).to(self._dtype)
+        plain = {id(weight) for weight in model.parameters()}
+        with torch.device("meta"):
+            model = model if options.merge_adapter else adapters.fresh_on(model)
+        weights = self.weight_bytes() + sum(weight.nbytes for weight in model.parameters() if id(weight) not in plain)
+        takes_cache = "use_cache" in inspect.signature(self.source.task_class.forward).parameters
+        kwargs = ({"use_cache": False} if takes_cache else {}) | scenario.forward_kwargs
+        autocast = autocast_dtype(options, self._device)
+        step = training.trace(model, weights, inputs | labels_for(inputs), scenario, autocast, self._device, **kwargs)
+        if options.torch_compile:
+            self.caveats.append("The activations are those of the uncompiled model. A compiled one often keeps fewer.")
+        if scenario.shards:
+            self.caveats.append("The peak of a sharded model is rough, since the library decides what it gathers.")
+        ranks = session.experiment.launcher.world_size
+        return training.shared(step, model, scenario, ranks) if ranks > 1 or scenario.shards else step
+
     def peak_bytes(self, weights: int, rest: int) -> int:
         """What a worker on a CPU adds to its imports. A checkpoint is mapped, and counts as far as it is read."""
         if self.source.random_weights or self.options is not self._session.experiment.backend:
@@ -328,7 +363,8 @@ class Sizes:
                 self.caveats.append(_MAPPED)
             return int(weights + max(file, rest) + _LIBRARY_BYTES)
         inputs, times = self._batch()
-        if "input_ids" in inputs and not self._call.scenario.inputs:
+        scenario = self._session.experiment.scenario
+        if "input_ids" in inputs and isinstance(scenario, InferenceConfig) and not scenario.inputs:
             read = (inputs["input_ids"].size + self._call.new_tokens) * times * _PAGES_OF_A_ROW
             with suppress(Unavailable):
                 weights -= max(0, self._memo.get("table", self._looked_up) * stored.itemsize - read)
@@ -339,6 +375,23 @@ class Sizes:
         model = _outline(self._first)
         is_tied = model.get_output_embeddings() is not None and getattr(self.config, "tie_word_embeddings", False)
         return 0 if is_tied else int(model.get_input_embeddings().weight.numel())
+
+
+def _of_training(sizes: Sizes, scenario: TrainingConfig, device: str) -> dict[str, Any]:
+    try:
+        step = sizes.step_bytes(scenario)
+    except Exception as error:
+        unknown = dict.fromkeys(("weights", "gradients", "optimizer", "activations"), because(error))
+        with suppress(Unavailable):
+            if not scenario.shards:
+                return {
+                    "weights": sizes.weight_bytes(),
+                    "unknown": {k: v for k, v in unknown.items() if k != "weights"},
+                }
+        return {"unknown": unknown}
+    rest = step.optimizer + step.working
+    peak = sizes.peak_bytes(step.weights, rest) if device == "cpu" else step.weights + rest
+    return step._asdict() | {"cache": 0, "peak": peak}
 
 
 def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
@@ -362,6 +415,8 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
         answer["caveats"].append(
             f"The checkpoint is quantized already, with {stored}. Its weights are its files' size."
         )
+    if isinstance(experiment.scenario, TrainingConfig):
+        return answer | _of_training(sizes, experiment.scenario, device)
     if sizes.options.peft_type or (sizes.source.adapter and not experiment.backend.merge_adapter):
         answer["caveats"].append("The figures leave out what the adapter adds.")
     if sizes.options is not experiment.backend:

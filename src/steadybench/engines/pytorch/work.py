@@ -15,6 +15,7 @@ from statistics import mean
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -30,14 +31,14 @@ if TYPE_CHECKING:
     from steadybench.engines.pytorch.module import ModuleEngine
 
 _WORTH_A_PROBE = 0.01  # of the operations; the rotary table alone puts a few into float32
-_SHARES = {"forward": "mfu", "prefill": "mfu", "decode": "mbu"}
+_SHARES = {"forward": "mfu", "train": "mfu", "prefill": "mfu", "decode": "mbu"}
 _BEYOND_THE_PROBE = {
     "flops": ("mfu", "as when its kernels beat a plain product or skip masked attention"),
     "bandwidth": ("mbu", "as when part of what a step reads stays in the processor's cache"),
 }
 # These read as much of their first argument as they return.
 _LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
-_PLAIN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "deepspeed")
+_PLAIN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "deepspeed", "fsdp")
 _LOOKS_HEAVY = re.compile(r"mm(_|$)|matmul|gem[mv]|(?<!bi)(?<!tri)(?<!sample_)linear|conv(?!ert)|attention|rnn|lstm")
 
 
@@ -47,9 +48,19 @@ def _rows_by_weight(output: Any, rows: Any, *others: Any) -> int:
     return int(2 * result.numel() * rows.shape[-1])
 
 
+def _grouped(output: Any, rows: Any, *others: Any) -> int:
+    """For the gradients of experts, the sum over the tokens is itself divided among the groups."""
+    return _rows_by_weight(output, rows) // (len(output) if output.ndim > rows.ndim else 1)
+
+
 def _attention(output: Any, query: Any, key: Any, value: Any, *others: Any) -> int:
     """Every query against every key, masked or not, as is usual for MFU."""
     return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+
+
+def _attention_backward(output: Any, gradient: Any, *inputs: Any) -> int:
+    """Two products for each of the forward pass. The kernel computes the scores again too, which does not count."""
+    return 2 * _attention(output, *inputs)
 
 
 def _fused_encoder_layer(output: Any, rows: Any, width: int, *others: Any) -> int:
@@ -67,10 +78,11 @@ _ATTENTIONS = (
     *("fused_attention_overrideable", "attention_math_for_mps"),
 )
 _OWN: dict[str, Callable[..., int]] = {  # each takes the operator's output, and then its arguments
-    **dict.fromkeys(_GROUPED, _rows_by_weight),
+    **dict.fromkeys(_GROUPED, _grouped),
     **{f"aten::{name}": _rows_by_weight for name in _ATEN_PRODUCTS},
     **{f"bitsandbytes::{name}": _rows_by_weight for name in _BNB_PRODUCTS},
     **{f"aten::_scaled_dot_product_{name}": _attention for name in _ATTENTIONS},
+    **{f"aten::_scaled_dot_product_{name}_backward": _attention_backward for name in _ATTENTIONS},
     "aten::_transformer_encoder_layer_fwd": _fused_encoder_layer,
 }
 # These convert whatever they are given. The first is called only where the processor has AVX-512 BF16.
@@ -126,11 +138,14 @@ class WorkCounter(TorchDispatchMode):
                     return output
         output = func(*args, **kwargs)
         try:
-            if not func.is_view:  # which neither computes nor reads
+            if not func.is_view and self.counts():  # a view neither computes nor reads
                 self._count(func, output, args, kwargs)
         except Exception as error:
             self.obstacle = f"the operator {func} could not be counted ({type(error).__name__})"
         return output
+
+    def counts(self) -> bool:
+        return True
 
     def _count(self, operator: Any, output: Any, args: Any, kwargs: dict[str, Any]) -> None:
         name = operator._schema.name
@@ -140,7 +155,7 @@ class WorkCounter(TorchDispatchMode):
             self.tally.flops[_dtype(name, args)] += int(known(*args, **kwargs, out_val=output))
         elif _hides_work(name):
             self.obstacle = f"the work in the operator {name} is not known"
-        for position, value in enumerate((*args, *kwargs.values())):
+        for position, value in enumerate((*args, *kwargs.values()) if self._weights else ()):
             for tensor in value if isinstance(value, list) else (value,):
                 if not (isinstance(tensor, torch.Tensor) and not tensor.is_nested and tensor.numel()):
                     continue
@@ -155,6 +170,27 @@ class WorkCounter(TorchDispatchMode):
                     self.tally.read.append(tensor)
 
 
+class _StepCounter(WorkCounter):
+    """Counts the passes of a training step, without the update and without what checkpointing computes again."""
+
+    def __init__(self, batches: int, hooks: ExitStack) -> None:
+        super().__init__(())
+        self._passes_left, self._open_modules = 2 * batches, 0
+        hooks.enter_context(register_module_forward_pre_hook(lambda *_: self._enter(1)))
+        hooks.enter_context(register_module_forward_hook(lambda *_: self._enter(-1), always_call=True))
+
+    def _enter(self, modules: int) -> None:
+        self._open_modules += modules
+
+    def mark(self) -> None:
+        self._passes_left -= 1
+
+    def counts(self) -> bool:
+        if self._passes_left % 2:  # a backward pass of its own calls no module and records no graph
+            return not (self._open_modules or torch.is_grad_enabled())
+        return self._passes_left > 0
+
+
 def record_work(engine: "ModuleEngine", record: Rank) -> None:
     """Whatever goes wrong here becomes the reason why a metric is unavailable. The point stands."""
     with _withholding(record, "counting the work", "flops", "bandwidth", "mfu", "mbu"):
@@ -162,7 +198,7 @@ def record_work(engine: "ModuleEngine", record: Rank) -> None:
         # The count makes a call, and a split model's call needs every rank.
         if not engine.session.ranks.all_agree(reason is None):
             raise Unavailable(reason or "another rank cannot count its work")
-        _count(engine, record)
+        (_count_step if engine.trains else _count)(engine, record)
     engine.session.ranks.start_together()  # no rank computes while another probes
     if "work" in record:
         with _withholding(record, "the probe of this machine's limits", "mfu", "mbu"):
@@ -213,11 +249,42 @@ def _require_products(layer: torch.nn.Module, counter: WorkCounter, hooks: ExitS
         before[0] = counter.tally.flops.total()
 
     def leave(_: Any, args: Any, output: Any) -> None:
-        if counter.tally.flops.total() == before[0] and getattr(output, "numel", lambda: 1)():
+        if counter.tally.flops.total() == before[0] and getattr(output, "numel", lambda: 1)() and counter.counts():
             counter.obstacle = f"{type(layer).__name__} computes in a kernel of its own, which cannot be looked into"
 
-    hooks.enter_context(layer.register_forward_pre_hook(enter))
-    hooks.enter_context(layer.register_forward_hook(leave))
+    if not isinstance(layer, torch.nn.Embedding):
+        hooks.enter_context(layer.register_forward_pre_hook(enter))
+        hooks.enter_context(layer.register_forward_hook(leave))
+
+
+def _store(record: Rank, counter: WorkCounter, tallies: dict[str, Tally]) -> dict[str, Phase]:
+    if counter.obstacle or not tallies or not all(tally.flops for tally in tallies.values()):
+        raise Unavailable(counter.obstacle or "the call runs no matrix product that PyTorch can see")
+    phases = {
+        name: Phase(flops=tally.flops.total(), weight_bytes=census.distinct_bytes(tally.read), cache_bytes=0)
+        for name, tally in tallies.items()
+    }
+    first = next(iter(tallies.values())).flops
+    dtypes = {
+        "tf32" if dtype == "float32" and record["effective"]["tf32"] else dtype: flops / first.total()
+        for dtype, flops in first.most_common()
+        if flops >= _WORTH_A_PROBE * first.total()
+    }
+    record["work"] = {"phases": phases, "dtype": next(iter(dtypes)), "dtypes": dtypes}
+    return phases
+
+
+def _count_step(engine: "ModuleEngine", record: Rank) -> None:
+    batches = record["effective"]["gradient_accumulation_steps"]
+    with ExitStack() as hooks:
+        counter = _StepCounter(batches, hooks)
+        for layer in census.quantized_modules(engine.model):
+            _require_products(layer, counter, hooks)
+        with torch.compiler.set_stance("force_eager"), counter:
+            engine.trainer.step(counter.mark)
+    # At the least, each pass reads the weights, and the update reads and writes its state.
+    moved = 2 * batches * engine.weight_bytes() + 2 * engine.trainer.state_bytes()
+    _store(record, counter, {"train": counter.tally})["train"]["weight_bytes"] = moved
 
 
 def _count(engine: "ModuleEngine", record: Rank) -> None:
@@ -240,27 +307,14 @@ def _count(engine: "ModuleEngine", record: Rank) -> None:
 
     with ExitStack() as hooks:
         for layer in census.quantized_modules(model):
-            if not isinstance(layer, torch.nn.Embedding):
-                _require_products(layer, counter, hooks)
+            _require_products(layer, counter, hooks)
         for module in model.modules() if new_tokens else ():
             if hasattr(module, "can_generate"):  # a transformers model, which the user's module need not import
                 hooks.enter_context(module.register_forward_hook(keep_cache))
         with torch.compiler.set_stance("force_eager"), suppress(_SeenEnough), counter:
             engine.bind()(**{"stopping_criteria": [at_token]} if new_tokens else {})
     tallies = dict(zip(("prefill", "decode"), steps, strict=False)) if new_tokens else {"forward": counter.tally}
-    if counter.obstacle or not tallies or not all(tally.flops for tally in tallies.values()):
-        raise Unavailable(counter.obstacle or "the call runs no matrix product that PyTorch can see")
-    phases = {
-        name: Phase(flops=tally.flops.total(), weight_bytes=census.distinct_bytes(tally.read), cache_bytes=0)
-        for name, tally in tallies.items()
-    }
-    first = next(iter(tallies.values())).flops
-    dtypes = {
-        "tf32" if dtype == "float32" and record["effective"]["tf32"] else dtype: flops / first.total()
-        for dtype, flops in first.most_common()
-        if flops >= _WORTH_A_PROBE * first.total()
-    }
-    record["work"] = {"phases": phases, "dtype": next(iter(dtypes)), "dtypes": dtypes}
+    phases = _store(record, counter, tallies)
     if new_tokens:
         with _withholding(record, "reading the cache", "bandwidth", "mbu"):
             if not (step := phases.pop("decode", None)):

@@ -208,7 +208,8 @@ class SavedAdapter:
     def _loaded(self, model: Any, config: Any) -> Any:
         """peft's own check refuses the second copy of an embedding that peft saves with added tokens."""
         adapted = importlib.import_module("peft").get_peft_model(model, config)
-        report = adapted.load_adapter(str(self._folder), "default", torch_device="cpu", strict_adapter_check="ignore")
+        options = {"torch_device": "cpu", "strict_adapter_check": "ignore", "is_trainable": not config.inference_mode}
+        report = adapted.load_adapter(str(self._folder), "default", **options)
         if spare := [name for name in report.unexpected_keys if not _COPY.search(name)]:
             raise ValueError(
                 f"there is no place for {len(spare)} of its tensors, such as {_WRAPPERS.sub('', spare[0])}"

@@ -62,7 +62,8 @@ def _sizes(model: nn.Module) -> Counter[str | None]:
             found[id(weight)] = None, math.prod(shape)
             own = {name: parameter for name, parameter in own.items() if name == "bias"}  # the rest are scales
         for part in own.values():
-            found.setdefault(id(part), (None if is_quantized(part) else type(module).__name__, math.prod(part.shape)))
+            size = math.prod(getattr(part, "ds_shape", part.shape))  # ZeRO leaves an empty tensor in a weight's place
+            found.setdefault(id(part), (None if is_quantized(part) else type(module).__name__, size))
     sizes: Counter[str | None] = Counter()
     for kind, size in found.values():
         sizes[kind] += size
@@ -113,6 +114,13 @@ def held_tensors(model: nn.Module) -> Iterator[torch.Tensor]:
 
 def weight_bytes(model: nn.Module) -> int:
     return distinct_bytes(held_tensors(model))
+
+
+def bytes_in(values: Iterable[Any]) -> int:
+    """What this rank holds of the tensors among them."""
+    found = (tensor for value in values for tensor in _tensors(value))
+    parts = (tensor._values() if tensor.is_sparse else tensor for tensor in found)
+    return distinct_bytes(part for part in parts if part.numel())
 
 
 def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from steadybench.config.scenario import InferenceConfig, InputShapes
+from steadybench.config.training import TrainingConfig
 from steadybench.core.errors import Unsupported
 from steadybench.hf.data import chat
 from steadybench.hf.data.batches import Feed
@@ -85,7 +86,8 @@ class Texts(ModelFeed):
                 f"scenario.inputs holds chats, and {source.name} has no chat template. Use a model that was tuned for "
                 "chat, name a tokenizer that has one with backend.processor, or give plain texts."
             )
-        answers = source.task.generates
+        # In training, the answers are what is learnt.
+        answers = source.task.generates and not isinstance(source.session.experiment.scenario, TrainingConfig)
         if answers and not (messages := chat.unanswered(messages)):
             raise Unsupported(f"{self.rows.place(index)} has nothing for the model to answer. Add a user's message.")
         try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from steadybench.analysis.metrics import bounds
 from steadybench.analysis.ranking import pool
 from steadybench.analysis.rows import LATENCY, Figure, Row, grouped, varying_keys, work_of
+from steadybench.config import training
 from steadybench.config.experiment import role_of
 from steadybench.config.schema import Role
 from steadybench.core.metrics import definition, is_score
@@ -18,8 +19,9 @@ from steadybench.views import units
 from steadybench.views.sweep import setting_text, short_names
 
 _MODEL = re.compile(r"model\..*|backend\.model_kwargs\.(?!trust_remote_code).*")
-_AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.input_shapes.")
-_WAYS = ("scenario.generate_kwargs.", "scenario.forward_kwargs.")  # of making the same call
+_AS_RAN = ("backend.task", "scenario.method", "scenario.new_tokens", "scenario.input_shapes.", "scenario.gradient_acc")
+# Of making the same call.
+_WAYS = tuple(f"scenario.{key}" for key in ("generate_kwargs.", "forward_kwargs.", *training.WAYS))
 
 
 def _is_input(key: str) -> bool:

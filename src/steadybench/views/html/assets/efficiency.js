@@ -2,7 +2,7 @@
 
 const MOST_BARS = 16;
 const SHARE_MEANINGS = {
-  "efficiency.mfu": ["Share of the machine's arithmetic that a forward call or a prefill uses.", (phase) => phase !== "decode"],
+  "efficiency.mfu": ["Share of the machine's arithmetic that a forward call, a prefill or a training step uses.", (phase) => phase !== "decode"],
   "efficiency.mbu": ["Share of the machine's memory bandwidth that decoding uses.", (phase) => phase === "decode"],
 };
 
