@@ -15,7 +15,7 @@ def _wait(ms):
         pass
 
 
-def timed(forward_ms=0.0, backward_ms=0.0, batch=4, tokens=16, failing=(), fault="nan"):
+def timed(forward_ms=0.0, backward_ms=0.0, batch=4, tokens=16, failing=(), fault="loss"):
     """In the passes numbered in `failing`, from 1, it takes no time and has a NaN loss or an infinite gradient."""
 
     class Slow(torch.autograd.Function):
@@ -23,7 +23,7 @@ def timed(forward_ms=0.0, backward_ms=0.0, batch=4, tokens=16, failing=(), fault
         def forward(ctx, value, fails):
             ctx.fails = fails
             _wait(0 if fails else forward_ms)
-            return value + (torch.nan if fails and fault == "nan" else 0)
+            return value + (torch.nan if fails and fault == "loss" else 0)
 
         @staticmethod
         def backward(ctx, gradient):

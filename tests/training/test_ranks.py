@@ -3,7 +3,7 @@
 import importlib.util
 
 import pytest
-from support import trainees
+from support import readers, trainees
 from support.commands import QUICK, warning
 from support.trials import losses, train
 
@@ -57,8 +57,6 @@ def test_weights_without_a_gradient_need_the_option_that_the_refusal_names(bench
 
 
 def test_each_rank_gets_its_own_rows(bench, tmp_path):
-    from support import readers
-
     folder = readers.save(tmp_path / "model", "LlamaForCausalLM")
     path = readers.write(tmp_path / "rows.jsonl", [{"text": "the film " * (row + 1)} for row in range(4)])
     result = bench(*RANKS, f"backend.model={folder}", f"scenario.inputs={path}").ok

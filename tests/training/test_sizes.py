@@ -1,8 +1,11 @@
 """What a step holds and computes, against formulas; and the plan against both."""
 
 import pytest
+import transformers
 from support import models, sizes, trainees
 from support.trials import own, train
+
+from steadybench.engines.pytorch import probe
 
 SHAPES = "scenario.input_shapes={batch_size:2,sequence_length:32}"
 LORA = "backend.peft_type=lora"
@@ -16,6 +19,12 @@ def measured(*overrides):
     result.flops = result.rank["work"]["phases"]["train"]["flops"]
     vars(result).update({part: result.value(f"memory.{part}") for part in PARTS})
     return result
+
+
+@pytest.fixture(autouse=True)
+def no_probe(monkeypatch):
+    """A model that fits in the processor's cache has no share of its limits."""
+    monkeypatch.setattr(probe, "cache_bytes", lambda device: 2**40)
 
 
 @pytest.fixture
@@ -50,7 +59,7 @@ def test_checkpointing_lowers_the_activations_and_adds_no_counted_work(of_llama,
     plain, again = (of_llama(f"backend.attn_implementation={attention}", *keys) for keys in ([], [CHECKPOINTING]))
     assert again.activations < plain.activations / 3 and again.effective["checkpointed_modules"] == 2
     assert again.flops == plain.flops == pytest.approx(3 * sizes.llama_flops(plain.engine.base.config, 2, 32, 32), 1e-3)
-    assert plain.metrics["efficiency.flops"]["max"] == pytest.approx(plain.flops / plain.value("train.latency"))
+    assert plain.value("efficiency.flops") == pytest.approx(plain.flops / plain.value("train.latency"))
 
 
 def test_frozen_weights_take_no_work_for_gradients_even_in_4_bits(of_llama):
@@ -59,8 +68,6 @@ def test_frozen_weights_take_no_work_for_gradients_even_in_4_bits(of_llama):
 
 
 def test_experts_count_as_far_as_they_are_used(tmp_path):
-    import transformers
-
     config = transformers.MixtralConfig(
         **models.SIZES, num_key_value_heads=4, num_local_experts=4, num_experts_per_tok=1
     )

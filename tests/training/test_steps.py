@@ -35,7 +35,7 @@ def test_by_default_the_loss_falls_as_in_a_bare_loop_with_dropout(bert):
     effective = result.effective
     assert (effective["optimizer"], effective["eval_mode"]) == ("AdamW", False)
     assert effective["trainable_parameters"] == effective["parameters"]
-    assert not result.warnings and (bert / "model.safetensors").read_bytes() == before
+    assert not result.rank["warnings"] and (bert / "model.safetensors").read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_step_is_split_into_its_parts_and_counts_all_its_batches():
     assert result.metrics["train.token_throughput"]["max"] == pytest.approx(3 * 4 * 16 / fastest)
 
 
-@pytest.mark.parametrize(("fault", "code"), [("nan", "failed_steps"), ("overflow", "loss_scale")])
+@pytest.mark.parametrize(("fault", "code"), [("loss", "failed_steps"), ("overflow", "loss_scale")])
 def test_a_step_that_fails_is_reported_and_is_no_sample(fault, code):
     scaled = ["backend.autocast_enabled=true", "backend.autocast_dtype=float16"] * (fault == "overflow")
     result = train(*own(trainees.timed, forward_ms=10, failing="[1,4,5]", fault=fault), *scaled)
@@ -172,7 +172,7 @@ def test_a_step_that_fails_is_reported_and_is_no_sample(fault, code):
     assert result.metrics["train.latency"]["count"] == 2 and result.metrics["train.latency"]["min"] >= 0.01
     assert result.value("first_call.latency") >= 0.01
     assert said(result, code).startswith("3 of 7 steps")
-    assert [loss is None for loss in losses(result)] == [fault == "nan" and n in (1, 4, 5) for n in range(1, 8)]
+    assert [loss is None for loss in losses(result)] == [fault == "loss" and n in (1, 4, 5) for n in range(1, 8)]
 
 
 def test_a_run_that_diverges_has_no_time(llama):

@@ -6,6 +6,7 @@ from support.trials import losses, train
 
 from steadybench.config.tasks import TASKS
 from steadybench.core.errors import Unsupported
+from steadybench.hf.tasks.labels import _BY_AUTO_CLASS
 
 COMMON = [
     *("GPT2LMHeadModel", "T5ForConditionalGeneration", "WhisperForConditionalGeneration", "Wav2Vec2ForCTC"),
@@ -36,8 +37,6 @@ def test_the_loss_falls(tmp_path, class_name):
 
 
 def test_only_a_bare_model_has_no_loss():
-    from steadybench.hf.tasks.labels import _BY_AUTO_CLASS
-
     lacking = {task.name for task in TASKS if task.auto_class.removeprefix("AutoModelFor") not in _BY_AUTO_CLASS}
     assert lacking == {"feature-extraction"}
 

@@ -11,7 +11,7 @@ from steadybench.config.onnx_quantization import OnnxStatic
 from steadybench.config.scenario import InferenceConfig, ScenarioConfig
 from steadybench.config.training import TrainingConfig
 from steadybench.core.errors import Unsupported
-from steadybench.core.metrics import METRICS, is_score
+from steadybench.core.metrics import METRICS, Definition, is_score
 
 DRIFT = ("quality.agreement", "quality.kl", "quality.output_error", "quality.cosine")
 
@@ -25,6 +25,20 @@ class Offer:
     scores: tuple[str, ...] = ()  # those that it may give, as far as can be told before the model is read
     scored_by: str = ""  # the setting that asks for them
     stand_in: bool = False  # whether its calls in turns only stand in for the scenario's own
+
+    @property
+    def trains(self) -> bool:
+        return isinstance(self.in_turns.scenario, TrainingConfig)
+
+    def lacks(self, metric: Definition) -> str | None:
+        """The setting that a metric of training, of inference or of energy would need of this point."""
+        if metric.needs == "scenario.energy=true":
+            return None if self.in_turns.scenario.energy else metric.needs
+        if not self.trains:
+            return metric.needs if metric.needs == "scenario=training" else None
+        if metric.method == "train":
+            return None if self.method else "scenario.latency=true"
+        return "scenario=inference" if metric.method else None
 
 
 @singledispatch

@@ -82,7 +82,7 @@ class TrainingConfig(TimedConfig):
     def as_forward(self) -> InferenceConfig:
         """A step's batches are those of these forward calls, with labels."""
         shared = {item.name: getattr(self, item.name) for item in fields(TimedConfig) if item.name in self.changed()}
-        return InferenceConfig(method="forward", **{"input_rows": _MOST_ROWS} | shared | {"name": "inference"})
+        return InferenceConfig.of_keys({"input_rows": _MOST_ROWS} | shared | {"name": "inference", "method": "forward"})
 
     def resolve(self) -> Notices:
         if "lr" in self.optimizer_kwargs:

@@ -19,7 +19,6 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.offer import offer_of
 from steadybench.config.schema import not_applicable
-from steadybench.config.training import TrainingConfig
 from steadybench.core import redact, store
 from steadybench.core.errors import ConfigError, Unsupported
 from steadybench.core.metrics import definition
@@ -49,7 +48,7 @@ def _check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
                 )
             if side.launcher.spans_nodes:
                 raise Unsupported("A gate runs both sides on one machine. Set launcher.min_nodes and max_nodes to 1.")
-        if len({(offer.stand_in, offer.in_turns.scenario.shares_work) for offer in matchup.offers.values()}) > 1:
+        if len({(offer.stand_in, offer.trains) for offer in matchup.offers.values()}) > 1:
             scenarios = " on both sides, or ".join(f"scenario={side.scenario.name}" for side in matchup.sides.values())
             raise Unsupported(f"A gate needs {scenarios} on both.")
     refusals = [[f"The {name}: {s.refusal}" for name, s in m.sides.items() if s.refusal] for m in matchups]
@@ -63,17 +62,9 @@ def _check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
         metric = definition(name)
         if name.startswith("efficiency.") and not any(offer.method and offer.work for offer in offers):
             raise ConfigError(f"--metric {name} needs scenario.latency and scenario.efficiency. Set both to true.")
-        scenarios = [offer.in_turns.scenario for offer in offers]
-        given = {
-            "scenario=training": any(isinstance(scenario, TrainingConfig) for scenario in scenarios),
-            "scenario.energy=true": any(scenario.energy for scenario in scenarios),
-        }
-        if not given.get(metric.needs, True):
-            raise ConfigError(f"--metric {name} needs {metric.needs}. Set it, or leave the metric out.")
+        if all(lacking := [offer.lacks(metric) for offer in offers]):
+            raise ConfigError(f"--metric {name} needs {lacking[0]}. Set it, or leave the metric out.")
         if metric.method and not any(offer.method == metric.method for offer in offers):
-            if "train" in (metric.method, offers[0].method):
-                needs = metric.needs if metric.method == "train" else "scenario=inference"
-                raise ConfigError(f"--metric {name} needs {needs} and scenario.latency=true. Set those.")
             raise ConfigError(
                 f"--metric {name} needs scenario.method={metric.method} and scenario.latency=true. Set those, or "
                 "gate both kinds of call with -m scenario.method=forward,generate."

@@ -6,8 +6,10 @@ from steadybench.analysis.rows import grouped
 from steadybench.core.result import Notice
 from steadybench.views.document import Line
 
-NOTES = ("not_applicable", "inline", "rows_skipped", "hub_unreachable", "waits_at_tokens", "quantized_already")
-NOTES += ("loss_scale", "energy")
+NOTES = (
+    *("not_applicable", "inline", "rows_skipped", "hub_unreachable", "waits_at_tokens", "quantized_already"),
+    *("loss_scale", "energy"),
+)
 # Causes come before their symptoms, since the first that was seen gives the figures and the next step.
 _NOISE = {
     "throttled": "a CPU quota",

@@ -19,8 +19,10 @@ from steadybench.views.units import figure
 _STYLES = {"regression": "red", "inconclusive": "yellow", "improvement": "green", "pass": ""}
 _WORDS = {"regression": "worse", "inconclusive": "undecided", "improvement": "better", "pass": "within the threshold"}
 _CAUSES = {"missing": "lacks {}", "unreadable": "has {} that cannot be read", "unsupported": "does not support {}"}
-_NOTES = ("unsupported", "not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs")
-_NOTES += ("loss_scale", "energy")
+_NOTES = (
+    *("unsupported", "not_applicable", "same_sides", "new_point", "not_side_by_side", "random_inputs"),
+    *("loss_scale", "energy"),
+)
 _WIDEST_CELL = 60
 _MOST_NAMED = 3
 

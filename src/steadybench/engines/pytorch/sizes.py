@@ -237,7 +237,8 @@ class Sizes:
         if side := _TEXT_SIDES.get(self.task.inputs):  # lengths alone, so that no tokenizer is read
             length = text.fit(maker, "sequence_length", side, text.SHORT, new_tokens if side == "decoder" else 0)
             inputs = {"input_ids": np.zeros((1, length), np.int64)}
-            inputs["attention_mask"] = np.full((1, length), not shapes.padding, np.int64)
+            inputs["attention_mask"] = np.ones((1, length), np.int64)
+            inputs["attention_mask"][0, -1] = not shapes.padding
             if side == "encoder" and not new_tokens:
                 inputs["decoder_input_ids"] = np.zeros((1, shapes.decoder_sequence_length or length), np.int64)
             return inputs, shapes.batch_size

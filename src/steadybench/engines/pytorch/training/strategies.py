@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from steadybench.config.training import TrainingConfig
@@ -114,7 +115,7 @@ class Fsdp(Alone):
 
     def _shared(self, model: Any) -> Any:
         session = self.engine.session
-        mesh = torch.distributed.init_device_mesh(self.engine.device.type, (session.ranks.world_size,))
+        mesh = init_device_mesh(self.engine.device.type, (session.ranks.world_size,))
         if not (blocks := repeated_blocks(model)):
             session.warn(
                 "one_unit",

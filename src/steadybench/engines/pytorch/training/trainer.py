@@ -124,17 +124,15 @@ class Trainer(Step):
 
     def weigh(self) -> dict[str, int]:
         """One more step. Each size is the most after any of its passes."""
-        saved, activations, gradients = SavedTensors(), [], []
+        saved, sizes = SavedTensors(), {"gradients": 0, "activations": 0}
 
         def look() -> None:
-            if len(activations) == len(gradients):
-                activations.append(saved.held())
-            else:
-                gradients.append(census.bytes_in(self._strategy.gradients()))
+            sizes["gradients"] = max(sizes["gradients"], census.bytes_in(self._strategy.gradients()))
+            sizes["activations"] = max(sizes["activations"], saved.held())
 
         with saved:
-            self.outcome(self.step(look))
-        sizes = {"gradients": max(gradients), "optimizer": self.state_bytes(), "activations": max(activations)}
+            self.step(look)
+        sizes["optimizer"] = self.state_bytes()
         return {f"memory.{name}": size for name, size in sizes.items()}
 
     def effective(self, model: Any) -> dict[str, Any]:
