@@ -1,6 +1,6 @@
 """What `bench plan` estimates for training, against what a trial measures. With --ranks, what each strategy holds.
 
-The peak is the resident memory that a fresh process adds to its imports, over the load and four steps.
+The peak is the resident memory that a fresh process adds to its imports, over the load and three steps.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from steadybench.studies.plan import Estimator
 MIB = 2**20
 PARTS = ("weights", "gradients", "optimizer", "activations")
 BRIEF = ["scenario=training", "backend={device:cpu,torch_dtype:float32}"]
-BRIEF += ["scenario={warmup_runs:0,iterations:3,duration:0,efficiency:false}"]
+BRIEF += ["scenario={warmup_runs:0,iterations:2,duration:0,efficiency:false}"]
 LORA = ["backend.peft_type=lora", "backend.peft_config={r:16,target_modules:all-linear}"]
 QLORA = [*LORA, "quantization=bnb_nf4", "quantization.bnb_4bit_compute_dtype=float32"]
 CASES = {

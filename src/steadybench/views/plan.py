@@ -48,7 +48,8 @@ def _fit_lines(sizes: Sizes) -> Iterator[Line]:
 def _caveats(estimate: Estimate, fit: Fit) -> Iterator[str]:
     yield from estimate.caveats
     for reason, names in grouped((why, _HEADERS[name]) for name, why in estimate.unknown.items()).items():
-        subject = "The model's size" if "parameters" in names else f"The size of the {' and '.join(names)}"
+        listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        subject = "The model's size" if "parameters" in names else f"The size of the {listed}"
         yield f"{subject} is unknown, because {reason.replace('The ', 'the ', reason.startswith('The '))}."
     if fit.verdict == "unknown" and fit.place:
         yield f"Whether it fits is unknown, because {fit.place}."

@@ -17,7 +17,7 @@ from steadybench.measure.meters import Unavailable
 
 # glibc maps a larger block by itself, and gives it back when it is freed. The others share a heap that seldom shrinks,
 # and whose holes make it 1.4 to 2.3 times the most that it holds at once.
-_LARGEST_IN_HEAP, _HEAP_SLACK = 2**25, 1.8
+LARGEST_IN_HEAP, _HEAP_SLACK = 2**25, 1.8
 
 
 class Trace(NamedTuple):
@@ -35,8 +35,12 @@ class Allocations(TorchDispatchMode):
         super().__init__()
         self.peak = self.heap_peak = self.mapped_peak = self._heap = self._mapped = 0
 
+    @property
+    def resident_peak(self) -> int:
+        return self.mapped_peak + round(_HEAP_SLACK * self.heap_peak)
+
     def _change(self, size: int) -> None:
-        if abs(size) > _LARGEST_IN_HEAP:
+        if abs(size) > LARGEST_IN_HEAP:
             self._mapped += size
         else:
             self._heap += size
@@ -91,4 +95,4 @@ def trace(model: Any, dtype: torch.dtype, arrays: Inputs, copies: int = 1, **kwa
             output = model(**inputs | kwargs)
     except Exception as error:
         raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
-    return Trace(seen.peak, seen.mapped_peak + round(_HEAP_SLACK * seen.heap_peak), kv.cache_in(output))
+    return Trace(seen.peak, seen.resident_peak, kv.cache_in(output))

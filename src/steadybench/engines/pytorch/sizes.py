@@ -24,8 +24,9 @@ from steadybench.config.pytorch import PyTorchConfig
 from steadybench.config.quantization import BnbConfig, NoQuantization
 from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.config.training import TrainingConfig
+from steadybench.core.errors import Unsupported
 from steadybench.engines.pytorch import kv
-from steadybench.engines.pytorch.activations import trace
+from steadybench.engines.pytorch.activations import LARGEST_IN_HEAP, trace
 from steadybench.engines.pytorch.adapters import Adapters
 from steadybench.engines.pytorch.base import because, device_name
 from steadybench.engines.pytorch.compile import GROWING_CACHES
@@ -353,6 +354,18 @@ class Sizes:
         ranks = session.experiment.launcher.world_size
         return training.shared(step, model, scenario, ranks) if ranks > 1 or scenario.shards else step
 
+    def training_peak_bytes(self, weights: int, rest: int) -> int:
+        """On a CPU, quantizing frees less than it seems to, and a step's memory comes on top of what stays."""
+        if not isinstance(self._quantization, BnbConfig) or internals.stored_method(self.source.config):
+            return self.peak_bytes(weights, rest)
+        model = _outline(self._first)
+        packed = self._quantized(model, self._quantization)
+        saved = {name: model.get_parameter(name).numel() * self._dtype.itemsize - packed[name] for name in packed}
+        if self.source.random_weights or self._dtype == (self.config.dtype or torch.float32):
+            return weights + sum(saved.values()) + rest + _LIBRARY_BYTES  # the other weights keep the whole file mapped
+        holes = sum(size for size in saved.values() if size < LARGEST_IN_HEAP) * (self._dtype == torch.float32)
+        return self.peak_bytes(weights + holes, rest)  # those that the widened layers left in the heap
+
     def peak_bytes(self, weights: int, rest: int) -> int:
         """What a worker on a CPU adds to its imports. A checkpoint is mapped, and counts as far as it is read."""
         if self.source.random_weights or self.options is not self._session.experiment.backend:
@@ -382,16 +395,14 @@ def _of_training(sizes: Sizes, scenario: TrainingConfig, device: str) -> dict[st
     try:
         step = sizes.step_bytes(scenario)
     except Exception as error:
-        unknown = dict.fromkeys(("weights", "gradients", "optimizer", "activations"), because(error))
+        reason = "a run would be refused: " * isinstance(error, Unsupported) + because(error)
+        unknown = dict.fromkeys(("gradients", "optimizer", "activations"), reason)
         with suppress(Unavailable):
             if not scenario.shards:
-                return {
-                    "weights": sizes.weight_bytes(),
-                    "unknown": {k: v for k, v in unknown.items() if k != "weights"},
-                }
-        return {"unknown": unknown}
+                return {"weights": sizes.weight_bytes(), "unknown": unknown}
+        return {"unknown": {"weights": reason} | unknown}
     rest = step.optimizer + step.working
-    peak = sizes.peak_bytes(step.weights, rest) if device == "cpu" else step.weights + rest
+    peak = sizes.training_peak_bytes(step.weights, rest) if device == "cpu" else step.weights + rest
     return step._asdict() | {"cache": 0, "peak": peak}
 
 

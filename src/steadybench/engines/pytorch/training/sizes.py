@@ -24,8 +24,6 @@ from steadybench.measure.meters import Unavailable
 _ATTENTION = functional.scaled_dot_product_attention
 _PRODUCTS = (functional.linear, functional.conv1d, functional.conv2d, torch.matmul, torch.bmm, torch.addmm, _ATTENTION)
 _SMALLEST_IN_8_BITS, _BLOCK = 4096, 256  # bitsandbytes' numbers in a tensor, and for each scale
-# A step frees nearly all that it takes, so its heap has fewer holes than that of a call with a cache.
-_HEAP_SLACK = 1.25
 
 
 class Step(NamedTuple):
@@ -130,7 +128,7 @@ def trace(
                 optimizer.step()
     except Exception as error:
         raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
-    working = seen.mapped_peak + round(_HEAP_SLACK * seen.heap_peak) if device == "cpu" else seen.peak
+    working = seen.resident_peak if device == "cpu" else seen.peak
     return Step(weights, _bytes(weight.grad for weight in trained), state, activations, working)
 
 

@@ -1,0 +1,6 @@
+defaults:
+  - override scenario: training
+
+scenario:
+  max_steps: 5
+  warmup_steps: 2
