@@ -146,6 +146,7 @@ M TRAIN scenario.optimizer_kwargs.lr=0.1 -> ~scenario.optimizer_kwargs scenario.
 M TRAIN scenario.strategy=fsdp
 M TRAIN backend.to_bettertransformer=true
 ORT TRAIN
+OWN TRAIN backend=python
 OWN TRAIN backend.quantization_config.quant_method=torchao -> ~backend.quantization_config
 RANKS TRAIN scenario.strategy=zero2 scenario.optimizer=adamw_8bit
 """

@@ -2,7 +2,7 @@
 
 import pytest
 import transformers
-from support import models, sizes, trainees
+from support import models, sizes, trainees, zoo
 from support.trials import own, train
 
 from steadybench.engines.pytorch import probe
@@ -96,6 +96,21 @@ def test_the_plan_knows_each_part(llama, of_llama, overrides):
     for part in PARTS:
         assert getattr(plan, part) == pytest.approx(getattr(result, part), rel=0.1 if part == PARTS[-1] else 0.02), part
     assert plan.peak > plan.weights + plan.optimizer + max(plan.gradients, plan.activations)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("class_name", "left_out"),
+    [
+        ("Wav2Vec2ForCTC", "loss"),
+        ("YolosForObjectDetection", "loss"),
+        ("LlavaForConditionalGeneration", "image encoder"),
+    ],
+)
+def test_the_plan_says_what_it_leaves_out_of_a_model_that_needs_real_values(tmp_path, class_name, left_out):
+    model = f"backend.model={zoo.save(tmp_path, class_name)}"
+    plan = sizes.estimate("scenario=training", model)
+    assert plan.activations == pytest.approx(measured(model).activations, rel=0.25) and left_out in plan.caveats[0]
 
 
 def test_the_plan_shares_out_what_a_strategy_does(llama):

@@ -149,7 +149,7 @@ def test_the_loss_of_the_users_module_is_found_or_made(returns):
         module, lambda _: module(rows).square().mean() if returns == "output" else module(rows), 4, lr=0.01
     )
     assert losses(result) == expected
-    assert ("mean square" in result.effective["loss"]) == (returns == "output")
+    assert result.effective["loss"] == ("mean_square" if returns == "output" else "own")
     assert result.effective["trainable_parameters"] == result.effective["parameters"] * 2 / 3
 
 
@@ -191,6 +191,7 @@ def test_a_scaler_that_never_finds_its_scale_has_no_time(monkeypatch):
     [
         ("quantization=bnb_nf4", "Add backend.peft_type=lora"),
         ("backend.task=feature-extraction", "has no loss.*Set backend.task"),
+        ("backend.peft_type=prefix_tuning scenario.gradient_checkpointing=true", "Remove scenario.gradient_check"),
         ("scenario.optimizer=paged_adamw_8bit", "Use adamw_8bit"),
         ("scenario.optimizer=torch.optim.Absent", "cannot be imported"),
         ("scenario.optimizer=torch.nn.Linear", "no subclass"),
@@ -203,7 +204,7 @@ def test_a_scaler_that_never_finds_its_scale_has_no_time(monkeypatch):
 )
 def test_what_cannot_be_trained_is_refused(llama, overrides, words):
     with pytest.raises(Unsupported, match=words):
-        train(f"backend.model={llama}", overrides)
+        train(f"backend.model={llama}", *overrides.split())
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def _summary(unit: str, by_trial: list[Sequence[float]]) -> Metric:
         # Calls in one process are not independent, so the interval is built over processes.
         medians = summary["trial_values"] = [median(samples) for samples in by_trial]
         low, high = stats.geometric_interval(medians) if min(medians) > 0 else stats.mean_interval(medians)
-        summary["interval"] = [max(0, min(low, figures["value"])), max(high, figures["value"])]
+        low = low if min(medians) < 0 else max(0, low)  # only a loss can be negative
+        summary["interval"] = [min(low, figures["value"]), max(high, figures["value"])]
     return summary
 
 

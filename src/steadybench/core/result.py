@@ -122,7 +122,7 @@ class Effective(TypedDict, total=False):
     samples_per_step: int  # over all ranks
     checkpointed_modules: int
     max_grad_norm: float | None
-    loss: str
+    loss: str  # the model's `own`, or the `mean_square` of an output
     loss_scaling: bool
     strategy: str | None
     opset: int | None

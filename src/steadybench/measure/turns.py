@@ -39,6 +39,7 @@ def _scenario(session: Session) -> Any:
 def score(session: Session) -> Rank:
     """A trial for its scores. One that measures drift makes no more timed calls than it must."""
     config = session.experiment.scenario
+    config.energy = False
     if isinstance(config, InferenceConfig):
         config.warmup_runs = 0
         config.latency = config.memory = config.efficiency = config.profile = False

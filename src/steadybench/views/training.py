@@ -31,8 +31,8 @@ def _facts(effective: Effective) -> Iterator[str]:
         yield f"clipped at {norm:g}"
     if effective.get("loss_scaling"):
         yield "loss scaling"
-    if not (loss := effective.get("loss", "own")).endswith("own"):
-        yield f"the loss is {loss}"
+    if effective.get("loss") == "mean_square":
+        yield "the loss is the output's mean square"
 
 
 def about(effective: Effective) -> list[Line]:

@@ -345,8 +345,13 @@ class Sizes:
         weights = self.weight_bytes() + sum(weight.nbytes for weight in model.parameters() if id(weight) not in plain)
         takes_cache = "use_cache" in inspect.signature(self.source.task_class.forward).parameters
         kwargs = ({"use_cache": False} if takes_cache else {}) | scenario.forward_kwargs
-        autocast = autocast_dtype(options, self._device)
-        step = training.trace(model, weights, inputs | labels_for(inputs), scenario, autocast, self._device, **kwargs)
+        rehearsal = training.Rehearsal(model, weights, scenario, autocast_dtype(options, self._device), self._device)
+        try:
+            step = rehearsal.step(inputs | labels_for(inputs), **kwargs)
+        except Unavailable:  # placing an image's tokens, and some losses, need real values
+            words = {"input_ids": inputs["input_ids"]} if self._has_image_tokens and "input_ids" in inputs else {}
+            step = rehearsal.step(words | labels_for(words) if words else inputs, **kwargs)
+            self.caveats.append(f"The activations leave out those of the {'image encoder' if words else 'loss'}.")
         if options.torch_compile:
             self.caveats.append("The activations are those of the uncompiled model. A compiled one often keeps fewer.")
         if scenario.shards:

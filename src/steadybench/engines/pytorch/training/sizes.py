@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,34 +103,38 @@ def _optimizer(scenario: TrainingConfig, weights: list[torch.nn.Parameter], devi
     return None if is_fused else optimizer, state
 
 
-def trace(
-    model: Any, weights: int, arrays: Inputs, scenario: TrainingConfig, autocast: Any, device: str, **kwargs: Any
-) -> Step:
+class Rehearsal:
     """Of one process. `model` is an outline with its adapters, and `weights` are the bytes of the real one's."""
-    base = model.get_base_model() if hasattr(model, "peft_config") else model
-    inputs = placed(tree_map_only(np.ndarray, torch.from_numpy, arrays), "meta", base.dtype)
-    if "attention_mask" in arrays and arrays["attention_mask"].all() and "input_ids" in arrays:
-        del inputs["attention_mask"]  # a real call sees that nothing is padded, and builds no mask
-    internals.batch_experts(base)
-    if scenario.gradient_checkpointing:  # no mode reaches a backward pass by itself
-        checkpointing.enable(base, context_fn=lambda: (nullcontext(), _Kernels(autocast, device)))
-    trained, saved = trainable(model.train()), SavedTensors()
-    optimizer, state = _optimizer(scenario, trained, device)
-    try:
-        with torch.enable_grad(), Allocations() as seen:
-            if scenario.gradient_accumulation_steps > 1:
-                for weight in trained:
+
+    def __init__(self, model: Any, weights: int, scenario: TrainingConfig, autocast: Any, device: str) -> None:
+        self._model, self._weights, self._scenario, self._device = model.train(), weights, scenario, device
+        self._base = model.get_base_model() if hasattr(model, "peft_config") else model
+        self._kernels = partial(_Kernels, autocast, device)
+        internals.batch_experts(self._base)
+        if scenario.gradient_checkpointing:  # no mode reaches a backward pass by itself
+            checkpointing.enable(self._base, context_fn=lambda: (nullcontext(), self._kernels()))
+        self._optimizer, self._state = _optimizer(scenario, trainable(model), device)
+
+    def step(self, arrays: Inputs, **kwargs: Any) -> Step:
+        """Without labels, the logits stand in for the loss. Raises Unavailable."""
+        inputs = placed(tree_map_only(np.ndarray, torch.from_numpy, arrays), "meta", self._base.dtype)
+        if "attention_mask" in arrays and arrays["attention_mask"].all():
+            del inputs["attention_mask"]  # a real call sees that nothing is padded, and builds no mask
+        trained, saved = trainable(self._model), SavedTensors()
+        try:
+            with torch.enable_grad(), Allocations() as seen:
+                for weight in trained if self._scenario.gradient_accumulation_steps > 1 else ():
                     weight.grad = torch.empty_like(weight)
-            with saved, _Kernels(autocast, device):
-                loss = model(**inputs | kwargs).loss
-            activations = saved.held()
-            loss.backward()
-            if optimizer:
-                optimizer.step()
-    except Exception as error:
-        raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
-    working = seen.resident_peak if device == "cpu" else seen.peak
-    return Step(weights, _bytes(weight.grad for weight in trained), state, activations, working)
+                with saved, self._kernels():
+                    loss = self._model(**inputs | kwargs)[0].mean()
+                activations = saved.held()
+                loss.backward()
+                if self._optimizer:
+                    self._optimizer.step()
+        except Exception as error:
+            raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
+        working = seen.resident_peak if self._device == "cpu" else seen.peak
+        return Step(self._weights, _bytes(trained), self._state, activations, max(working, _bytes(trained)))
 
 
 def shared(step: Step, model: Any, scenario: TrainingConfig, ranks: int) -> Step:
@@ -152,6 +157,6 @@ def shared(step: Step, model: Any, scenario: TrainingConfig, ranks: int) -> Step
     # Its update works on one flat part in float32, with that part's gradient and two temporary copies.
     working = max(working, 3 * master) + width * min(count, zero.BUCKET)
     state = state * 4 // width // ranks + master
-    if scenario.strategy == "zero3":
-        return Step(weights // ranks, own, state, activations, working + gathered)
+    if scenario.strategy == "zero3":  # which starts from the whole model
+        return Step(weights // ranks, own, state, activations, max(working + gathered, weights - state))
     return Step(weights, own, state, activations, working)

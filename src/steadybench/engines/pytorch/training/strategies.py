@@ -85,7 +85,6 @@ class Alone:
         return [value for state in self.optimizer.state.values() for value in state.values()]
 
     def name(self) -> str | None:
-        """Read from the model."""
         return None
 
 

@@ -18,6 +18,11 @@ def check(session: Session, source: Source) -> None:
     assert isinstance(scenario, TrainingConfig)
     if scenario.gradient_checkpointing:
         checkpointing.require_support(source.task_class)
+        if (source.adapter.kind if source.adapter else vars(backend).get("peft_type")) == "PREFIX_TUNING":
+            raise Unsupported(
+                "Prefix tuning works through the KV cache, which checkpointing drops. "
+                "Remove scenario.gradient_checkpointing."
+            )
     asked = experiment.quantization.name != "none" or backend.changed("quantization_config")
     if not (asked or internals.stored_method(source.config)):
         return

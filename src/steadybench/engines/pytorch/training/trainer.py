@@ -44,7 +44,7 @@ class Trainer(Step):
     key = "scenario=training"
     optional = True
     _checkpointed = 0
-    _loss = "the model's own"
+    _loss = "own"
 
     def prepare(self, loader: dict[str, Any]) -> None:
         scenario = self.session.experiment.scenario
@@ -113,7 +113,7 @@ class Trainer(Step):
             )
         if single := [tensor for tensor in tensors if not tensor.ndim]:
             return single[0]
-        self._loss = "the mean square of the output"
+        self._loss = "mean_square"
         return tensors[0].float().square().mean()
 
     def outcome(self, losses: list[torch.Tensor]) -> Outcome:
