@@ -126,8 +126,10 @@ def test_every_scenario_has_it(steady, llama, tmp_path):
     assert each(scored, "sample") == pytest.approx(scored.metrics["quality.perplexity"]["count"])
 
 
-def test_a_gate_needs_the_switch(bench):
-    run = bench("gate", *WORK[:3], "--metric", "energy.call", "--candidate", "model.kwargs.ms=2")
+def test_a_gate_does_not_turn_it_on_against_the_user(bench):
+    run = bench(
+        "gate", *WORK[:3], "scenario.energy=false", "--metric", "energy.call", "--candidate", "model.kwargs.ms=2"
+    )
     assert run.code == 2 and "needs scenario.energy=true" in run.err
 
 
@@ -141,5 +143,6 @@ def test_two_ranks_count_their_processor_once(steady, bench):
 @pytest.mark.slow
 def test_a_gate_judges_it(steady, bench, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
-    run = bench("gate", *WORK, "--metric", "energy.call", "--candidate", "model.kwargs.ms=30")
+    words = (*WORK[:3], "scenario.energy_duration=0.3")
+    run = bench("gate", *words, "--metric", "energy.call", "--candidate", "model.kwargs.ms=30")
     assert run.code == 1 and "energy.call" in run.out and "shared" in run.out, run.out + run.err

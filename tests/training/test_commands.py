@@ -80,6 +80,13 @@ def test_several_gpus_in_one_process_are_a_warning():
     assert "launcher=torchrun launcher.nproc_per_node=2" in found.notices[0]["message"]
 
 
+def test_keys_that_inference_shares_with_training_keep_their_place_in_a_points_name():
+    keys = "scenario={iterations:5,new_tokens:2,method:generate,energy:true}"
+    point = trials.composer().experiment(["backend.model=a/b", keys]).point()
+    assert point.startswith("b_method-generate_new_tokens-2_iterations-5_energy-True-")
+
+
+@pytest.mark.slow
 def test_ways_to_take_one_step_are_rivals_in_the_table_and_the_report(bench, llama, tmp_path):
     words = (
         "-m",
@@ -103,8 +110,8 @@ def test_ways_to_take_one_step_are_rivals_in_the_table_and_the_report(bench, lla
 @pytest.mark.parametrize(
     ("words", "needs"),
     [
-        (("backend.model=a/b", "--metric", "train.latency"), "needs scenario=training"),
-        (("backend.model=a/b", "--metric", "memory.gradients"), "needs scenario=training"),
+        (("backend.model=a/b", "scenario=inference", "--metric", "train.latency"), "needs scenario=training"),
+        (("backend.model=a/b", "scenario.method=forward", "--metric", "memory.gradients"), "needs scenario=training"),
         ((*TIMED, "--metric", "forward.latency"), "needs scenario=inference"),
         (("backend.model=a/b", "--baseline", "scenario=training"), "on both"),
     ],

@@ -67,6 +67,7 @@ def test_frozen_weights_take_no_work_for_gradients_even_in_4_bits(of_llama):
     assert qlora.flops == lora.flops and 2 < lora.flops / sizes.llama_flops(lora.engine.base.config, 2, 32, 32) < 2.4
 
 
+@pytest.mark.slow
 def test_experts_count_as_far_as_they_are_used(tmp_path):
     config = transformers.MixtralConfig(
         **models.SIZES, num_key_value_heads=4, num_local_experts=4, num_experts_per_tok=1

@@ -60,24 +60,27 @@ def split(side: str, text: str) -> list[str]:
         raise ConfigError(f"--{side} cannot be split into overrides: {error}. Check its quotes.") from None
 
 
-def _side(shared: Grid, lines: list[str], method: str | None) -> Iterator[Point]:
-    grid = Grid(shared.composer, lines, shared.sweeping)
+def _side(shared: Grid, lines: list[str], criteria: Criteria) -> Iterator[Point]:
+    """With the settings that the named metrics need, where the user has left those open."""
+    grid, needs = Grid(shared.composer, lines, shared.sweeping), {definition(name).needs for name in criteria.costs}
+    calls = needs - {"scenario=inference", "scenario.energy=true"}
     for position, point in enumerate(grid):
-        if method not in (None, "train") and offer_of(point.experiment.scenario, point.experiment).method == "auto":
-            chosen = [*grid.lines(position), f"scenario.method={method}"]
-            point.experiment = shared.composer.experiment(chosen, shared.sweeping)
+        own = grid.lines(position)
+        keys, implied = {line.partition("=")[0] for line in own}, needs & {"scenario.energy=true"}
+        if len(calls) == 1 and offer_of(point.experiment.scenario, point.experiment).method == "auto":
+            implied |= calls
+        if added := sorted(line for line in implied if "method" in line or line.partition("=")[0] not in keys):
+            point.experiment = shared.composer.experiment([*own, *added], shared.sweeping)
         yield point
 
 
 def _matchups(shared: Grid, own_lines: Mapping[str, Sequence[str]], criteria: Criteria) -> list[Matchup]:
     """Every point of the shared sweep. A side may sweep too, and then each of its points meets the other side."""
     everywhere = set.intersection(*(set(shared.lines(position)) for position in range(len(shared))))
-    methods = {definition(name).method for name in criteria.named} - {None}
-    implied = methods.pop() if len(methods) == 1 else None  # what `auto` must mean for the named metrics to exist
     found: dict[tuple[str, ...], Matchup] = {}
     for lines in map(shared.lines, range(len(shared))):
         swept = [redact.scrub_override(line) for line in lines if line not in everywhere]
-        sides = (_side(shared, [*lines, *own_lines[side]], implied) for side in SIDES)
+        sides = (_side(shared, [*lines, *own_lines[side]], criteria) for side in SIDES)
         for points in product(*sides):
             own = [f"{side}: {point.label}" for side, point in zip(SIDES, points, strict=True) if point.label]
             experiments = [point.experiment for point in points]

@@ -61,7 +61,7 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _changes(section: Section) -> Iterator[tuple[str, Any]]:
-    for item in fields(section):
+    for item in sorted(fields(section), key=lambda item: [*section.order, item.name].index(item.name)):
         value = getattr(section, item.name)
         if isinstance(value, Section):
             yield from _changes(value)

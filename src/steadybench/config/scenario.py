@@ -163,6 +163,10 @@ class InferenceConfig(TimedConfig):
     """Times forward or generate calls on random inputs or your own, and measures their memory."""
 
     implementation: ClassVar[str] = "steadybench.scenarios.inference.Inference"
+    order = (
+        *("trials", "method", "input_shapes", "inputs", *_OF_INPUTS, "stop", "new_tokens", "warmup_runs", "iterations"),
+        *("duration", "latency", "memory", "efficiency", "profile", "drift", "drift_data", "drift_reference", "energy"),
+    )
 
     _target_: str = "steadybench.config.scenario.InferenceConfig"
     name: str = "inference"

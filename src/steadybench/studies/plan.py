@@ -33,15 +33,15 @@ class Estimate:
     parameters: int | None = None
     weights: int | None = None
     cache: int | None = None
-    gradients: int | None = None
-    optimizer: int | None = None
     activations: int | None = None
-    working: int | None = None  # of a training step, whose gradients and activations peak at different times
     peak: int | None = None  # of the device's memory; on a CPU, above that of the imports
     unknown: dict[str, str] = field(default_factory=dict)  # figure → why
     caveats: list[str] = field(default_factory=list)
     cache_on_host: bool = False
     quantization: str | None = None  # that of a checkpoint which is quantized already
+    gradients: int | None = None
+    optimizer: int | None = None
+    working: int | None = None  # of a training step, whose gradients and activations peak at different times
 
 
 class Estimator(ExitStack):

@@ -17,7 +17,11 @@ from steadybench.measure.meters import Unavailable
 
 # glibc maps a larger block by itself, and gives it back when it is freed. The others share a heap that seldom shrinks,
 # and whose holes make it 1.4 to 2.3 times the most that it holds at once.
-LARGEST_IN_HEAP, _HEAP_SLACK = 2**25, 1.8
+_LARGEST_IN_HEAP, _HEAP_SLACK = 2**25, 1.8
+
+
+def is_in_heap(size: int) -> bool:
+    return size <= _LARGEST_IN_HEAP
 
 
 class Trace(NamedTuple):
@@ -40,10 +44,10 @@ class Allocations(TorchDispatchMode):
         return self.mapped_peak + round(_HEAP_SLACK * self.heap_peak)
 
     def _change(self, size: int) -> None:
-        if abs(size) > LARGEST_IN_HEAP:
-            self._mapped += size
-        else:
+        if is_in_heap(abs(size)):
             self._heap += size
+        else:
+            self._mapped += size
         self.peak = max(self.peak, self._heap + self._mapped)
         self.heap_peak, self.mapped_peak = max(self.heap_peak, self._heap), max(self.mapped_peak, self._mapped)
 

@@ -26,7 +26,7 @@ from steadybench.config.scenario import NEW_TOKENS, InferenceConfig
 from steadybench.config.training import TrainingConfig
 from steadybench.core.errors import Unsupported
 from steadybench.engines.pytorch import kv
-from steadybench.engines.pytorch.activations import LARGEST_IN_HEAP, trace
+from steadybench.engines.pytorch.activations import is_in_heap, trace
 from steadybench.engines.pytorch.adapters import Adapters
 from steadybench.engines.pytorch.base import because, device_name
 from steadybench.engines.pytorch.compile import GROWING_CACHES
@@ -368,7 +368,7 @@ class Sizes:
         saved = {name: model.get_parameter(name).numel() * self._dtype.itemsize - packed[name] for name in packed}
         if self.source.random_weights or self._dtype == (self.config.dtype or torch.float32):
             return weights + sum(saved.values()) + rest + _LIBRARY_BYTES  # the other weights keep the whole file mapped
-        holes = sum(size for size in saved.values() if size < LARGEST_IN_HEAP) * (self._dtype == torch.float32)
+        holes = sum(filter(is_in_heap, saved.values())) * (self._dtype == torch.float32)
         return self.peak_bytes(weights + holes, rest)  # those that the widened layers left in the heap
 
     def peak_bytes(self, weights: int, rest: int) -> int:
