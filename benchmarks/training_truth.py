@@ -12,7 +12,6 @@ import time
 from statistics import median
 
 import torch
-import transformers
 from common import machine, ratio, run
 from support import trainees
 
@@ -48,19 +47,20 @@ def known(ranks):
         print(f"| {ranks}", batches, *shares, sep=" | ", end=" |\n", flush=True)
 
 
-def real(name, pairs):
+def real(name, pairs, overrides):
     words = ["scenario=training", f"backend.model={name}", "backend={device:cpu,torch_dtype:float32}"]
-    session = Session(Composer().experiment([*words, "scenario={warmup_runs:0,memory:false}"]))
+    session = Session(Composer().experiment([*words, "scenario={warmup_runs:0,memory:false}", *overrides]))
     with session.cleanup:
         scenario = Training(session)
         scenario.start()
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        torch.manual_seed(42)  # for a head that the checkpoint lacks
+        model = type(scenario.engine.base).from_pretrained(name, dtype=torch.float32).train()
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
         inputs = {key: torch.from_numpy(array) for key, array in scenario.engine.workload.inputs.items()}
 
         def bare():
             start = time.perf_counter()
-            loss = model(**inputs, use_cache=False).loss
+            loss = model(**inputs, **scenario.engine.workload.kwargs).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -84,6 +84,7 @@ def real(name, pairs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="for the real model, such as backend.task=text-classification")
     parser.add_argument("--only", choices=["known", "real"])
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--pairs", type=int, default=64)
@@ -94,7 +95,7 @@ def main():
         known(1)
         known(2)
     if options.only != "known":
-        real(options.model, options.pairs)
+        real(options.model, options.pairs, options.overrides)
 
 
 if __name__ == "__main__":

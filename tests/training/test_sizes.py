@@ -103,7 +103,6 @@ def test_the_plan_knows_each_part(llama, of_llama, overrides):
 @pytest.mark.parametrize(
     ("class_name", "left_out"),
     [
-        ("Wav2Vec2ForCTC", "loss"),
         ("YolosForObjectDetection", "loss"),
         ("LlavaForConditionalGeneration", "image encoder"),
     ],
@@ -112,6 +111,13 @@ def test_the_plan_says_what_it_leaves_out_of_a_model_that_needs_real_values(tmp_
     model = f"backend.model={zoo.save(tmp_path, class_name)}"
     plan = sizes.estimate("scenario=training", model)
     assert plan.activations == pytest.approx(measured(model).activations, rel=0.25) and left_out in plan.caveats[0]
+
+
+@pytest.mark.slow
+def test_the_plan_keeps_what_it_knows_of_a_model_that_it_cannot_run(tmp_path):
+    plan = sizes.estimate("scenario=training", f"backend.model={zoo.save(tmp_path, 'Wav2Vec2ForCTC')}")
+    assert list(plan.unknown) == ["activations"] and plan.peak is None
+    assert plan.optimizer == pytest.approx(2 * plan.gradients, rel=0.01) and plan.gradients == plan.weights
 
 
 def test_the_plan_shares_out_what_a_strategy_does(llama):

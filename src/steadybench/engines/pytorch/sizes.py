@@ -346,12 +346,13 @@ class Sizes:
         takes_cache = "use_cache" in inspect.signature(self.source.task_class.forward).parameters
         kwargs = ({"use_cache": False} if takes_cache else {}) | scenario.forward_kwargs
         rehearsal = training.Rehearsal(model, weights, scenario, autocast_dtype(options, self._device), self._device)
-        try:
-            step = rehearsal.step(inputs | labels_for(inputs), **kwargs)
-        except Unavailable:  # placing an image's tokens, and some losses, need real values
-            words = {"input_ids": inputs["input_ids"]} if self._has_image_tokens and "input_ids" in inputs else {}
-            step = rehearsal.step(words | labels_for(words) if words else inputs, **kwargs)
-            self.caveats.append(f"The activations leave out those of the {'image encoder' if words else 'loss'}.")
+        # Placing an image's tokens needs real values, and so do some losses.
+        words = {"input_ids": inputs["input_ids"]} if self._has_image_tokens and "input_ids" in inputs else {}
+        second = ("image encoder", words | labels_for(words)) if words else ("loss", inputs)
+        for left_out, given in (("", inputs | labels_for(inputs)), second):
+            if not (step := rehearsal.step(given, **kwargs)).unknown:
+                self.caveats += [f"The activations leave out those of the {left_out}."] * bool(left_out)
+                break
         if options.torch_compile:
             self.caveats.append("The activations are those of the uncompiled model. A compiled one often keeps fewer.")
         if scenario.shards:
@@ -406,9 +407,12 @@ def _of_training(sizes: Sizes, scenario: TrainingConfig, device: str) -> dict[st
             if not scenario.shards:
                 return {"weights": sizes.weight_bytes(), "unknown": unknown}
         return {"unknown": {"weights": reason} | unknown}
+    sized = {name: getattr(step, name) for name in ("weights", "gradients", "optimizer", "working")}
+    if step.unknown:
+        return sized | {"unknown": {"activations": step.unknown}}
     rest = step.optimizer + step.working
     peak = sizes.training_peak_bytes(step.weights, rest) if device == "cpu" else step.weights + rest
-    return step._asdict() | {"cache": 0, "peak": peak}
+    return sized | {"activations": step.activations, "cache": 0, "peak": peak}
 
 
 def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:

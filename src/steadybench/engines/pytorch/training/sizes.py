@@ -35,6 +35,7 @@ class Step(NamedTuple):
     optimizer: int
     activations: int  # that the forward pass keeps
     working: int  # the most that a step holds beyond the weights and the optimizer's state
+    unknown: str = ""  # why the activations are; they are then left out
 
 
 class _KeepsNoScores(torch.autograd.Function):
@@ -116,11 +117,12 @@ class Rehearsal:
         self._optimizer, self._state = _optimizer(scenario, trainable(model), device)
 
     def step(self, arrays: Inputs, **kwargs: Any) -> Step:
-        """Without labels, the logits stand in for the loss. Raises Unavailable."""
+        """Without labels, the logits stand in for the loss."""
         inputs = placed(tree_map_only(np.ndarray, torch.from_numpy, arrays), "meta", self._base.dtype)
         if "attention_mask" in arrays and arrays["attention_mask"].all():
             del inputs["attention_mask"]  # a real call sees that nothing is padded, and builds no mask
         trained, saved = trainable(self._model), SavedTensors()
+        known = Step(self._weights, _bytes(trained), self._state, 0, _bytes(trained))
         try:
             with torch.enable_grad(), Allocations() as seen:
                 for weight in trained if self._scenario.gradient_accumulation_steps > 1 else ():
@@ -132,14 +134,14 @@ class Rehearsal:
                 if self._optimizer:
                     self._optimizer.step()
         except Exception as error:
-            raise Unavailable(f"the model cannot be run without its weights ({because(error)})") from error
+            return known._replace(unknown=f"the model cannot be run without its weights ({because(error)})")
         working = seen.resident_peak if self._device == "cpu" else seen.peak
-        return Step(self._weights, _bytes(trained), self._state, activations, max(working, _bytes(trained)))
+        return known._replace(activations=activations, working=max(working, known.working))
 
 
 def shared(step: Step, model: Any, scenario: TrainingConfig, ranks: int) -> Step:
     """From one process to one of so many ranks."""
-    weights, gradients, state, activations, working = step
+    weights, gradients, state, activations, working, unknown = step
     if not scenario.shards:  # DDP reduces copies of the gradients
         return step._replace(
             working=working + gradients * (not scenario.strategy_kwargs.get("gradient_as_bucket_view"))
@@ -151,12 +153,12 @@ def shared(step: Step, model: Any, scenario: TrainingConfig, ranks: int) -> Step
     own = gradients if scenario.strategy == "zero1" else gradients // ranks
     working = max(working - gradients, activations) + own
     if scenario.strategy == "fsdp":
-        return Step(weights // ranks, own, state // ranks, activations, working + 2 * gathered)
+        return Step(weights // ranks, own, state // ranks, activations, working + 2 * gathered, unknown)
     count = sum(weight.numel() for weight in trainable(model))
     width, master = gradients // count, 4 * count // ranks
     # Its update works on one flat part in float32, with that part's gradient and two temporary copies.
     working = max(working, 3 * master) + width * min(count, zero.BUCKET)
     state = state * 4 // width // ranks + master
     if scenario.strategy == "zero3":  # which starts from the whole model
-        return Step(weights // ranks, own, state, activations, max(working + gathered, weights - state))
-    return Step(weights, own, state, activations, working)
+        weights, working = weights // ranks, max(working + gathered, weights - state)
+    return Step(weights, own, state, activations, working, unknown)
