@@ -66,7 +66,7 @@ def vars_of(estimate, names):
 def strategies(words):
     header("MiB of one rank of two", *PARTS[:3], "together", "peak")
     with tempfile.TemporaryDirectory() as scratch:
-        swept = "scenario.strategy=ddp,fsdp,zero1,zero2,zero3"
+        swept = "scenario.strategy=ddp,fsdp,zero2,zero3"
         run("-m", *words, "launcher=torchrun", "scenario.iterations=1", swept, f"output_dir={scratch}")
         for result in sorted(steadybench.load(scratch), key=lambda result: result.effective["strategy"]):
             sizes = [result.value(f"memory.{part}") for part in PARTS[:3]]
