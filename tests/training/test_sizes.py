@@ -120,6 +120,7 @@ def test_the_plan_keeps_what_it_knows_of_a_model_that_it_cannot_run(tmp_path):
     assert plan.optimizer == pytest.approx(2 * plan.gradients, rel=0.01) and plan.gradients == plan.weights
 
 
+@pytest.mark.slow
 def test_the_plan_shares_out_what_a_strategy_does(llama):
     def plan(strategy):
         words = ("scenario=training", "launcher=torchrun", f"scenario.strategy={strategy}")

@@ -76,6 +76,7 @@ def test_mixed_precision_computes_in_16_bits_and_keeps_float32_weights(llama, dt
     )
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_and_no_later_pass_compiles_it_again():
     compiled = ("backend.torch_compile=true", "backend.torch_compile_config.backend=aot_eager")
     result = train(*own(trainees.blocks), *compiled, "scenario={memory:true,efficiency:true}")

@@ -12,9 +12,10 @@ COMMON = [
     *("GPT2LMHeadModel", "T5ForConditionalGeneration", "WhisperForConditionalGeneration", "Wav2Vec2ForCTC"),
     *(f"BertFor{head}" for head in ("MaskedLM", "TokenClassification", "QuestionAnswering", "MultipleChoice")),
     *("GPT2ForSequenceClassification", "ResNetForImageClassification", "Wav2Vec2ForSequenceClassification"),
-    *("DetrForObjectDetection", "VisionEncoderDecoderModel", "LlavaForConditionalGeneration"),
+    "LlavaForConditionalGeneration",
 ]
 RARER = [
+    *("DetrForObjectDetection", "VisionEncoderDecoderModel"),
     *(f"{name}ForConditionalGeneration" for name in ("Bart", "Speech2Text", "Blip", "Blip2", "Gemma3", "PaliGemma")),
     *("Idefics3ForConditionalGeneration", "Qwen2VLForConditionalGeneration", "GitForCausalLM", "Wav2Vec2BertForCTC"),
     *("BartForSequenceClassification", "T5ForQuestionAnswering", "ViTForImageClassification"),
