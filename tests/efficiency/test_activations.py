@@ -64,6 +64,7 @@ def test_the_longest_batch_of_an_inputs_file_is_sized(live, tmp_path):
     length = live(*own).engine.workload.about["lengths"]["max"]
     estimate, alike = sizes.estimate(*own), sizes.estimate(*words, f"{SHAPES}sequence_length={length}")
     assert estimate.cache == alike.cache and estimate.activations == pytest.approx(alike.activations, rel=0.1)
+    assert estimate.batches >= 2 * 2 * length * 8 and not alike.batches  # ids and a mask, for two rows at the least
 
 
 def test_a_draft_model_is_counted(llama):

@@ -99,7 +99,7 @@ def test_it_takes_turns_and_computes_the_same_in_each_process(engine):
             (begun,) = worker.ask(f"{TURNS}.begin", memory=False, core=None)
             assert begun["pids"] and all(map(psutil.pid_exists, begun["pids"]))
             for calls in (2, 3):
-                worker.ask(f"{TURNS}.burst", calls=calls)
+                worker.ask(f"{TURNS}.burst", calls=calls, core=None)
             (ended,) = worker.ask(f"{TURNS}.finish", with_output=True, with_work=False)
         assert len(ended["record"]["calls"]) == 5
         outputs.append(ended["output"])

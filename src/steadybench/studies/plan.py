@@ -38,6 +38,7 @@ class Estimate:
     unknown: dict[str, str] = field(default_factory=dict)  # figure → why
     caveats: list[str] = field(default_factory=list)
     cache_on_host: bool = False
+    batches: int = 0  # those of `scenario.inputs`, on the host
     quantization: str | None = None  # that of a checkpoint which is quantized already
     gradients: int | None = None
     optimizer: int | None = None
@@ -124,9 +125,9 @@ class Machine:
             rooms = list(self._on_gpus(experiment, need - cache, ranks, spread=placement in STRATEGIES))
             if not rooms:
                 return Fit("unknown", "this machine shows no such GPU, or not the size of its memory")
-            rooms += self._on_host(experiment, cache, ranks) if cache else ()
+            rooms += self._on_host(experiment, host, ranks) if (host := cache + estimate.batches) else ()
         else:
-            rooms = list(self._on_host(experiment, need, ranks))
+            rooms = list(self._on_host(experiment, need + estimate.batches, ranks))
         worst = max(rooms, key=lambda room: room.load)
         over, load = worst.load
         if over:

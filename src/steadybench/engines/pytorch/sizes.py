@@ -109,6 +109,8 @@ class _Call(NamedTuple):
 class Sizes:
     """The figures of one point. What it learns of its model stays in `models`, for that model's other points."""
 
+    batch_bytes = 0  # of all the rows of `scenario.inputs`, once they have been read
+
     def __init__(self, session: Session, device: str, models: Memo) -> None:
         self._session, self._device, self._quantization = session, device, session.experiment.quantization
         spec = session.experiment.backend
@@ -229,10 +231,12 @@ class Sizes:
         reading = [new_tokens, spec.processor, spec.processor_kwargs]
         if scenario.inputs:
 
-            def largest() -> Inputs:
-                return TransformersSubject(self._session).workload(scenario).inputs
+            def read() -> tuple[Inputs, int]:
+                workload = TransformersSubject(self._session).workload(scenario)
+                return workload.inputs, sum(array.nbytes for each in workload.batches for array in each.inputs.values())
 
-            return self._memo.get(["rows", asdict(scenario), reading], largest), 1
+            largest, self.batch_bytes = self._memo.get(["rows", asdict(scenario), reading], read)
+            return largest, 1
         one = replace(shapes, batch_size=1)
         maker = InputMaker(self._session, self.source, one, new_tokens)
         if side := _TEXT_SIDES.get(self.task.inputs):  # lengths alone, so that no tokenizer is read
@@ -437,7 +441,7 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
             f"The checkpoint is quantized already, with {stored}. Its weights are its files' size."
         )
     if isinstance(experiment.scenario, TrainingConfig):
-        return answer | _of_training(sizes, experiment.scenario, device)
+        return _with_batches(answer | _of_training(sizes, experiment.scenario, device), sizes)
     if sizes.options.peft_type or (sizes.source.adapter and not experiment.backend.merge_adapter):
         answer["caveats"].append("The figures leave out what the adapter adds.")
     if sizes.options is not experiment.backend:
@@ -452,4 +456,11 @@ def estimate(session: Session, asked: dict[str, Any]) -> dict[str, Any]:
     if not answer["unknown"]:
         weights, rest = answer["weights"], answer["cache"] + answer["activations"]
         answer["peak"] = sizes.peak_bytes(weights, rest) if device == "cpu" else weights + rest
-    return answer
+    return _with_batches(answer, sizes)
+
+
+def _with_batches(answer: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
+    """All those of `scenario.inputs` are made before the first call, and stay on the host."""
+    if answer["device"] == "cpu" and answer.get("peak"):
+        answer["peak"] += sizes.batch_bytes
+    return answer | {"batches": sizes.batch_bytes}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from steadybench.config.dataset import DataKeys, DatasetConfig
-from steadybench.config.scenario import InferenceConfig
+from steadybench.config.scenario import TimedConfig
 from steadybench.core.errors import Unsupported, missing_package, suggest
 from steadybench.hf.data import cells, chat, files, splits
 from steadybench.hf.data.table import CHATS, MEDIA, PAIRS, PROMPTS, Part, Table, plain, sampled
@@ -71,7 +71,7 @@ class Rows:
     """
 
     def __init__(
-        self, session: Session, config: InferenceConfig, kind: Kind, generates: bool = False, pairs: bool = False
+        self, session: Session, config: TimedConfig, kind: Kind, generates: bool = False, pairs: bool = False
     ) -> None:
         self.session, self.kind, self._asked = session, kind, config.input_columns or []
         session.report(Progress("reading the inputs"))
@@ -97,7 +97,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.table)
 
-    def _part(self, dataset: DatasetConfig, most: int, config: InferenceConfig) -> Part:
+    def _part(self, dataset: DatasetConfig, most: int, config: TimedConfig) -> Part:
         path, suffix = self._path, self._path.suffix.lower()
         self._is_listed = not (path.is_dir() or any(suffix in suffixes for suffixes in _SUFFIXES.values()))
         unused = ["input_encoding", "input_delimiter"]
@@ -207,6 +207,6 @@ class Rows:
 def listed_files(session: Session, kind: Kind) -> list[str]:
     """A digest of the images or clips that a table names, since they can change while it stays the same."""
     config = session.experiment.scenario
-    if kind == "text" or not (isinstance(config, InferenceConfig) and config.inputs and Path(config.inputs).is_file()):
+    if kind == "text" or not (isinstance(config, TimedConfig) and config.inputs and Path(config.inputs).is_file()):
         return []
     return [splits.digest(Rows(replace(session, warnings=[]), config, kind).contents())]

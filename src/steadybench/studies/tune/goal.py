@@ -10,7 +10,7 @@ from steadybench.analysis.verdicts.criteria import percentage, what_gives
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
 from steadybench.config.offer import DRIFT, offer_of
-from steadybench.config.scenario import InferenceConfig
+from steadybench.config.scenario import InferenceConfig, TimedConfig
 from steadybench.core.errors import ConfigError, Unsupported, suggest
 from steadybench.core.metrics import METRICS, Definition, is_score
 
@@ -68,15 +68,19 @@ class Goal:
     def implied(self, experiments: Sequence[Experiment]) -> list[str]:
         """The override that `scenario.method=auto` needs for the named metrics to exist."""
         is_open = all(isinstance(e.scenario, InferenceConfig) and e.scenario.method == "auto" for e in experiments)
-        return [f"scenario.method={method}" for method in self._methods if is_open]
+        return [f"scenario.method={method}" for method in self._methods - {"train"} if is_open]
 
     def check(self, experiment: Experiment) -> None:
         """Before anything runs. Raises ConfigError."""
         launcher, offer = experiment.launcher, offer_of(experiment.scenario, experiment)
         if not isinstance(launcher, ProcessConfig) or launcher.spans_nodes:
             raise Unsupported("A tune needs fresh processes on one machine. Use launcher=process, or one node.")
+        for key in self.keys:
+            named = key.partition(".")[0] not in _EITHER_METHOD and query.metric_of(key)
+            if named and (needs := offer.lacks(named)) and needs.startswith("scenario="):  # a tune sets the others
+                raise ConfigError(f"{key} needs {needs}. Set that, or leave the metric out.")
         for metric in self.metrics:
-            drifts = metric.name in DRIFT and not offer.stand_in
+            drifts = metric.name in DRIFT and not (offer.stand_in or offer.trains)
             if is_score(metric.name) and not drifts and metric.name not in offer.scores and not experiment.refusal:
                 needs = "scenario=inference" if metric.name in DRIFT else what_gives(metric.name)
                 raise ConfigError(f"{metric.name} needs {needs}. Set that, or leave the score out.")
@@ -100,7 +104,7 @@ class Goal:
     def _brief(self, experiment: Experiment) -> Experiment:
         """The effort that the user has set is kept."""
         scenario = experiment.scenario
-        assert isinstance(scenario, InferenceConfig)
+        assert isinstance(scenario, TimedConfig)
         own = [*scenario.changed(), *["warmup_runs"] * bool(scenario.inputs)]
         keys: dict[str, Any] = {key: value for key, value in _BRIEF.items() if key not in own}
         calls = max(_CALLS_FOR.get(key.rpartition(".")[2], 0) for key in self.keys)
@@ -111,6 +115,8 @@ class Goal:
             "profile": False,
             "memory": scenario.memory or any(metric.metered for metric in self.metrics),
             "efficiency": any(name.startswith("efficiency.") for name in names),
-            "drift": scenario.drift or any(name in DRIFT for name in names),
+            "energy": scenario.energy or any(name.startswith("energy.") for name in names),
         }
+        if isinstance(scenario, InferenceConfig):
+            keys["drift"] = scenario.drift or any(name in DRIFT for name in names)
         return Experiment.from_dict(experiment.asked | {"scenario": experiment.asked["scenario"] | keys})

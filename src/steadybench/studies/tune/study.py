@@ -36,6 +36,7 @@ _RATE_OF = {
     "forward.latency": "forward.throughput",
     "generate.latency": "generate.throughput",
     "generate.itl": "decode.throughput",
+    "train.latency": "train.throughput",
 }
 
 
