@@ -66,6 +66,19 @@ def test_a_slow_counter_makes_the_pass_longer_and_idle_time_is_taken_off(monkeyp
     assert "GPU 1 (Stand-in)" in said(result, "energy") and "processor is left out" in said(result, "energy")
 
 
+def test_a_gpu_that_nvml_does_not_list_is_not_left_out(steady, monkeypatch):
+    counters.nvml(monkeypatch, {})
+    assert "does not list" in trials.run(*WORK, "backend.device_ids=0").metrics["energy.call"]["unavailable"]
+
+
+@pytest.mark.slow
+def test_copies_on_two_ranks_share_the_joules(steady, bench):
+    module = ("model=custom", f"model.factory={trainees.__file__}:timed", "model.kwargs.forward_ms=20")
+    metrics = bench("launcher=torchrun", *module, *QUICK, ON, "scenario.energy_duration=1").ok["metrics"]
+    seconds = metrics["energy.call"]["value"] / metrics["energy.power"]["value"]
+    assert seconds == pytest.approx(metrics["forward.latency"]["value"] / 2, rel=0.4)
+
+
 def test_mig_instances_get_their_card_once(monkeypatch):
     card = Device(100, 100, 0.01)
     counters.nvml(monkeypatch, {"GPU-a": card}, partitions=["MIG-x", "MIG-y"])

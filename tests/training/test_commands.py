@@ -69,6 +69,9 @@ def test_the_trainers_strategies_become_ours(peer, arguments, strategy, options)
 
 def test_our_own_keys_win_over_its_file_and_its_other_defaults_are_noted(peer):
     assert peer.experiment(["scenario.iterations=7"]).scenario.iterations == 7
+    mine = peer.experiment(["scenario.gradient_checkpointing=false", "backend.autocast_enabled=false"])
+    assert not (mine.scenario.gradient_checkpointing or mine.backend.autocast_enabled)
+    assert not peer.experiment(["scenario.training_arguments.ddp_find_unused_parameters=true"]).refusal
     with pytest.raises(ConfigError, match="leaves no step"):
         peer.experiment(["scenario.max_steps=2"])
     notes = Grid(Composer("_base_", [str(PEER)]), ["scenario=training", "backend.model=a/b"]).notes

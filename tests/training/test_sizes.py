@@ -133,3 +133,13 @@ def test_the_plan_shares_out_what_a_strategy_does(llama):
 def test_the_plan_gives_the_reason_that_a_run_would(llama):
     plan = sizes.estimate("scenario=training", f"backend.model={llama}", "quantization=bnb_nf4")
     assert plan.weights and "backend.peft_type=lora" in plan.unknown["gradients"]
+
+
+def test_a_run_for_memory_alone_takes_a_step_with_the_optimizers_state():
+    result = train(*own(trainees.blocks), "scenario={memory:true,latency:false,warmup_runs:auto}")
+    assert len(result.rank["training"]["losses"]) >= 2 and not result.rank["calls"] and not result.rank["warmup"]
+
+
+def test_merging_no_saved_adapter_leaves_lora_as_it_is(llama):
+    plain, merged = (measured(f"backend.model={llama}", LORA, f"backend.merge_adapter={on}") for on in (False, True))
+    assert merged.gradients == plain.gradients < plain.weights / 2

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from steadybench.compose import overrides
 from steadybench.compose.search import Search, explained
 from steadybench.compose.yaml_file import is_path_key, place_of, placed, read_yaml
-from steadybench.config import optimum_benchmark
+from steadybench.config import optimum_benchmark, optimum_training
 from steadybench.config.experiment import GROUPS, Experiment
 from steadybench.config.values import map_at
 from steadybench.core import redact
@@ -181,6 +181,7 @@ class Composer:
         data = composed.resolved(data, parsed, number)
         data["name"] = data["name"] or _model_name(data)
         given = self.given(lines)
+        optimum_training.give_way(data, self._overridden(lines))
         for group in GROUPS:
             # With a class of the user's own choosing, the defaults of the class that it replaces must go.
             if map_at(data, group).get("_target_") and f"{group}._target_" in given:

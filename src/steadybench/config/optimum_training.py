@@ -12,6 +12,7 @@ from steadybench.config.values import at_least, map_at
 from steadybench.core.errors import ConfigError
 
 _ARGUMENTS = "scenario.training_arguments"
+_OVERRIDDEN = "_overridden_"
 _STEPS, _WARMUP_STEPS = 140, 40  # its defaults
 _SAME_VALUE = {
     "per_device_train_batch_size": "scenario.input_shapes.batch_size",
@@ -50,9 +51,7 @@ def _of_ranks(arguments: dict[str, Any]) -> dict[str, Any]:
         if isinstance(settings, str) or len(settings) > 1:
             arguments["deepspeed, apart from zero_optimization"] = True
         return {"scenario.strategy": f"zero{stage}", "scenario.strategy_kwargs": zero}
-    if arguments.pop("fsdp", None):
-        return {"scenario.strategy": "fsdp"}
-    return {f"scenario.strategy_kwargs.{key[4:]}": value for key in _OF_DDP if (value := arguments.pop(key, None))}
+    return {"scenario.strategy": "fsdp"} if arguments.pop("fsdp", None) else {}
 
 
 def _of_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -88,8 +87,14 @@ def _of_steps(scenario: dict[str, Any], arguments: dict[str, Any]) -> dict[str, 
     return {"scenario.iterations": steps - warmup, "scenario.warmup_runs": max(0, warmup - 1), "scenario.duration": 0}
 
 
+def give_way(data: dict[str, Any], overridden: set[str]) -> None:
+    """Note the keys that the command line sets. They win even at their defaults, where nothing else shows them."""
+    if overridden and (arguments := map_at(data, _ARGUMENTS)):
+        arguments[_OVERRIDDEN] = sorted({*overridden, *arguments.get(_OVERRIDDEN, ())})
+
+
 def _put(data: dict[str, Any], key: str, value: Any) -> bool:
-    """Unless the user has set that key of the scenario too, as on the command line."""
+    """Unless the user has set that key of the scenario too."""
     *path, last = key.split(".")
     default = map_at({"scenario": TrainingConfig.defaults()}, ".".join(path)).get(last)
     with suppress(AttributeError):  # something else stands where a map should, which the dataclasses explain
@@ -112,8 +117,11 @@ def translate(data: dict[str, Any]) -> Notices:
     if shapes.pop("dataset_size", None):
         yield not_applicable("scenario.dataset_shapes.dataset_size", "every step has the same random batch")
     ours = {f"scenario.input_shapes.{key}": size for key, size in shapes.items()}
+    overridden = arguments.pop(_OVERRIDDEN, ())
     ours |= _of_steps(scenario, arguments) | _of_arguments(arguments)
-    if taken := [f"{key}={value}" for key, value in ours.items() if _put(data, key, value)]:
+    if map_at(data, "launcher").get("name") == "torchrun" and "scenario.strategy" not in ours:  # it is DDP
+        ours |= {f"scenario.strategy_kwargs.{key[4:]}": value for key in _OF_DDP if (value := arguments.pop(key, None))}
+    if taken := [f"{key}={value}" for key, value in ours.items() if key not in overridden and _put(data, key, value)]:
         yield translated(f"optimum-benchmark's training keys became {', '.join(taken)}.")
     if rest := [key for key, value in arguments.items() if value]:
         yield not_applicable(f"{_ARGUMENTS} ({', '.join(rest)})", "a plain loop is timed, with no Trainer")

@@ -31,7 +31,7 @@ class PythonEngine(Engine):
 
     def gpu_ids(self) -> list[str]:
         """Only `backend.device_ids` can tell that the function uses any."""
-        return [gpu["uuid"] for gpu in gpus.visible(os.environ)] if self.config.device_ids else []
+        return gpus.uuids(os.environ) if self.config.device_ids else []
 
     def add_work(self, record: Rank) -> None:
         """Nobody expects the FLOPs of a function, so their absence takes no note."""

@@ -176,5 +176,7 @@ def measure(engine: Engine, one_round: Callable[[], list[Call]]) -> Energy:
                 work["samples"] += call.get("rows", engine.workload.shapes["batch_size"])
                 work["new_tokens"] += samples.generated(call) if "new_tokens" in call else 0
         meter.stop()
+    if not (session.experiment.backend.splits_model or session.experiment.scenario.shares_work):
+        work = {name: count * session.ranks.world_size for name, count in work.items()}  # each rank is a copy
     session.warn("energy", meter.coverage())
     return Energy(seconds=meter.seconds, work=work, devices=meter.devices)

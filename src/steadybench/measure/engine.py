@@ -220,7 +220,7 @@ class Engine(ABC):
     def gpu_ids(self) -> list[str]:
         """The UUIDs of the GPUs that it computes on, whose energy is read."""
         kind, _, index = self.session.device.partition(":")
-        return [gpu["uuid"] for gpu in gpus.visible(os.environ)[int(index or 0) :][:1]] if kind == "cuda" else []
+        return gpus.uuids(os.environ, int(index or 0)) if kind == "cuda" else []
 
     def pids(self) -> list[int]:
         """Its processes, which are paused while another point takes its turn."""

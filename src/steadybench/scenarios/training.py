@@ -98,6 +98,11 @@ class Training(TimedScenario):
             tokens=workload.tokens * self._batches_in_step,
         )
 
+    def finish(self) -> Rank:
+        if not self.calls:  # the first step's passes ran before the optimizer had any state, so the peak lacks it
+            self.loop.call()
+        return super().finish()
+
     def output(self) -> Any:
         """That of the first step, since later ones depend on how many came before."""
         return self._first_output

@@ -128,3 +128,9 @@ def _admits_one(nvml: Any, uuid: str) -> bool:
 def is_exclusive(devices: Iterable[str]) -> bool:
     """Whether one of these devices admits one process at a time. They are UUIDs, as `devices_of` gives for a point."""
     return any(_ask(_admits_one, device) for device in devices if device.startswith("GPU-"))
+
+
+def uuids(env: Mapping[str, str], index: int | None = None) -> list[str]:
+    """Of GPUs that are known to be in use. Never none, so that one which NVML cannot list is not left out in silence."""
+    found = [gpu["uuid"] for gpu in visible(env)]
+    return (found if index is None else found[index : index + 1]) or ["in use"]

@@ -10,8 +10,8 @@ from steadybench.core.errors import ConfigError, suggest
 from steadybench.core.metrics import METRICS, SHARES, definition, is_score
 from steadybench.core.result import Metric
 
-_MEMORY = [row.name for row in METRICS.values() if row.gated and row.unit == "B"]
-_TIMES = [row.name for row in METRICS.values() if row.gated and row.unit != "B"]
+_TIMES = [row.name for row in METRICS.values() if row.gated and row.unit == "s"]
+_OTHERS = [row.name for row in METRICS.values() if row.gated and row.unit != "s"]
 # Distances from the float32 model. The baseline's are often 0, and no share of that allows anything.
 DISTANCES = ("quality.kl", "quality.output_error")
 
@@ -108,7 +108,7 @@ class Criteria:
             return any(metrics.get(name, {}).get("value") is not None for metrics in sides)
 
         times = list(filter(measured, _TIMES)) or list(filter(measured, ["generate.latency"]))
-        return [*times, *filter(measured, _MEMORY)]
+        return [*times, *filter(measured, _OTHERS)]
 
 
 def why_unmeasured(name: str, sides: dict[str, dict[str, Metric]]) -> str | None:

@@ -345,7 +345,7 @@ class Sizes:
         model = engine.outline(options.attn_implementation).to(self._dtype)
         plain = {id(weight) for weight in model.parameters()}
         with torch.device("meta"):
-            model = model if options.merge_adapter else adapters.fresh_on(model)
+            model = model if options.merge_adapter and self.source.adapter else adapters.fresh_on(model)
         weights = self.weight_bytes() + sum(weight.nbytes for weight in model.parameters() if id(weight) not in plain)
         takes_cache = "use_cache" in inspect.signature(self.source.task_class.forward).parameters
         kwargs = ({"use_cache": False} if takes_cache else {}) | scenario.forward_kwargs

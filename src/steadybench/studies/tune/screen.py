@@ -159,6 +159,7 @@ class Screen:
             flat = query.record(result)
             same_calls = method in (result.settings.get("scenario.method"), result.effective.get("method", "?"))
             lacks = any(query.lookup(flat, key) is None and f"{key}.unavailable" not in flat for key in keys)
+            lacks |= any(key.startswith("energy.") and query.lookup(flat, key) is None for key in keys)  # may be mended
             if same_calls and not lacks and self._resume.holds(experiment, self._place(experiment), result.environment):
                 return result
         return None

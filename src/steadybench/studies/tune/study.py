@@ -32,11 +32,13 @@ _RACED_OF_A_SAMPLE = 12
 _FINALISTS = 3
 _MOST_HEATS = 10  # of a rival in the race
 _HEATS_FOR_THE_GAIN = 5  # at most, once the verdict is known
+_ENERGY_OF_A_CALL = ("energy.call", "energy.above_idle")
 _RATE_OF = {
     "forward.latency": "forward.throughput",
     "generate.latency": "generate.throughput",
     "generate.itl": "decode.throughput",
     "train.latency": "train.throughput",
+    "energy.call": "energy.sample",
 }
 
 
@@ -154,7 +156,7 @@ class Tune:
                 f"{ran[0].name} times {first.effective['method']} calls and {ran[-1].name} {last.effective['method']} "
                 "calls, which cannot be ranked together. Give scenario.method one value."
             )
-        if work_of(first) != work_of(last) and row.unit == "s" and row.is_of_calls:
+        if work_of(first) != work_of(last) and ((row.is_of_calls and row.unit == "s") or row.name in _ENERGY_OF_A_CALL):
             if rate := _RATE_OF.get(contest.metric):
                 message = f"The points differ in their inputs or tokens, so they were ranked by {rate}."
                 self.answer.warn("by_throughput", message)

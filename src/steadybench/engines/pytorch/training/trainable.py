@@ -56,6 +56,6 @@ class Trainable(Step):
                 f"No gradient passes through layers that {internals.loaded_method(base)} has quantized. "
                 "Use quantization=bnb_nf4 on the unquantized model."
             )
-        if self.config.merge_adapter:  # peft has left the weights frozen
+        if self.config.merge_adapter and self.engine.source.adapter:  # peft has left the weights frozen
             model.requires_grad_(True)
         return model

@@ -80,7 +80,7 @@ class Trainer(Step):
                 loss = self._loss_of(call)
                 mark()
                 strategy.backward(loss, is_last)
-            losses.append(loss.detach())
+            losses.append(loss.detach().clone())  # a CUDA graph reuses its output
             mark()
         strategy.update()
         return losses

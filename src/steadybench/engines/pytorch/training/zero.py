@@ -42,9 +42,9 @@ class Zero(Alone):
         dtype = census.float_dtypes(model)[0]
         if getattr(torch, dtype) not in self._library.accelerator.get_accelerator().supported_dtypes():
             raise Unsupported(f"DeepSpeed cannot train {dtype} on this device. Set backend.torch_dtype=float32.")
-        if self.scales_loss and self.engine.device.type != "cuda":
-            raise Unsupported("DeepSpeed mixes in float16 only on a GPU. Set backend.autocast_dtype=bfloat16.")
-        self.scales_loss |= dtype == "float16"
+        if self.scales_loss:  # it returns from an overflow before it updates the scaler
+            raise Unsupported("DeepSpeed never lowers the loss scale of autocast. Set backend.autocast_dtype=bfloat16.")
+        self.scales_loss = dtype == "float16"
         bucket = min(BUCKET, sum(weight.numel() for weight in trainable(model)))
         return {
             "train_micro_batch_size_per_gpu": self.engine.workload.shapes["batch_size"],
