@@ -22,6 +22,7 @@ def commands():
     )
 
 
+@pytest.mark.slow
 def test_the_runs_are_accepted(bench, monkeypatch):
     monkeypatch.chdir(ROOT)
     runs = [words for words in commands() if words[0] not in COMMANDS.keys() - {"plan"} and "--cfg" not in words]

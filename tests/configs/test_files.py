@@ -149,6 +149,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.text(st.characters(codec
 @given(
     st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from("abc"), inner), max_leaves=5)
 )
+@pytest.mark.slow
 def test_a_python_value_survives_being_an_override(value):
     experiment = COMPOSER.experiment(["backend.model=m", f"scenario.forward_kwargs.x={written(value)}"])
     assert experiment.scenario.forward_kwargs["x"] == value

@@ -34,6 +34,7 @@ def workplace(tmp_path, llama, bert, known):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_files_that_build_on_each_other_run(bench, llama):
     run = bench(DIR, "--config-name=decoder", f"backend.model={llama}")
     result = run.ok

@@ -31,6 +31,7 @@ def test_a_token_reaches_no_file_of_a_sweep(bench, known):
     assert_hidden(run, TOKEN)
 
 
+@pytest.mark.slow
 def test_a_secret_that_a_library_prints_is_removed(bench, known, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", TOKEN)
     (tmp_path / "mine.yaml").write_text("backend:\n  model_kwargs:\n    token: ${oc.env:MY_TOKEN}\n")

@@ -11,6 +11,7 @@ from steadybench.system import gpus
 GIB = 2**30
 
 
+@pytest.mark.slow
 def test_the_plan_sizes_a_model_far_larger_than_the_memory(bench):
     run = bench(
         "plan", "-m", "model=llama,llama_3_1_405b,llama_tiny", "backend.device=cpu", "launcher.memory_limit=20GiB"

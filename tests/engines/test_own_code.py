@@ -153,6 +153,7 @@ def test_a_call_that_only_promises_work_is_refused(bench, tmp_path):
 
 @pytest.mark.parametrize("place", ["code/kit/main.py", "kit.main"])
 @pytest.mark.parametrize("edited", ["kit/main.py", "kit/part.py", "weights.bin", "kit/unused.py"])
+@pytest.mark.slow
 def test_resume_measures_again_after_an_edit(bench, tmp_path, monkeypatch, place, edited):
     (tmp_path / "code/kit").mkdir(parents=True)
     part = "import part" if place.endswith(".py") else "from . import part"
@@ -228,6 +229,7 @@ def complex(): return Turning(), rows
 
 
 @pytest.mark.parametrize("kind", ["scripted", "exported", "lazy", "complex"])
+@pytest.mark.slow
 def test_unusual_modules_run_unharmed(bench, tmp_path, kind):
     (tmp_path / "unusual.py").write_text(UNUSUAL)
     own = ("model=custom", f"model.factory={tmp_path}/unusual.py:{kind}", "backend.torch_dtype=float32")

@@ -132,6 +132,7 @@ def test_when_both_sides_are_broken_both_are_named(gate, cause, code):
     assert (outcome.code, [failure["side"] for failure in outcome.verdict["failures"]]) == (code, list(SIDES))
 
 
+@pytest.mark.slow
 def test_the_peaks_of_a_forked_and_a_spawned_side_are_not_compared(gate):
     (pair,) = gate("", "--metric", "memory.peak", *ONE_PAIR).pairs
     pair["sides"]["candidate"]["start_method"] = "spawn"

@@ -25,6 +25,7 @@ def test_the_memory_limit_is_on_the_real_peak(run):
     assert over["status"] == "out_of_memory" and "of resident memory, past" in over["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_runaway_call_is_refused_its_memory(run):
     result = run("model.overrides.spike_mib=4096", "launcher.memory_limit=1GiB")
     assert result["status"] == "out_of_memory"

@@ -35,6 +35,7 @@ def test_a_damaged_entry_is_built_again_and_a_whole_one_is_not(pattern, damage):
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "facts.json", "0.npz"])
+@pytest.mark.slow
 def test_a_point_runs_as_before_when_its_cached_file_is_truncated(tmp_path, name):
     model = readers.save(tmp_path / "model", "BertForSequenceClassification", ["BAD", "GOOD"], initializer_range=0.1)
     (tmp_path / "passages.txt").write_text("\n".join(readers.sentences(3)))

@@ -37,6 +37,7 @@ def test_the_real_command_reports_what_the_model_did(command, known):
     assert "Time to first token" in run.out and "measuring" in run.err
 
 
+@pytest.mark.slow
 def test_a_brief_spike_is_working_memory(command, known):
     run = command(*known, *QUICK, "backend.device=cpu", "model.overrides.spike_mib=300", "scenario.new_tokens=2")
     metrics = run.ok["metrics"]

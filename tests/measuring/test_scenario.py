@@ -31,6 +31,7 @@ def test_latency_and_memory_can_each_be_left_out(bench, llama):
     assert weighed["trials"][0]["ranks"][0]["calls"] == []
 
 
+@pytest.mark.slow
 def test_trials_are_fresh_processes_and_give_an_interval(bench, known, tmp_path):
     run = bench(*known, *QUICK, "scenario.trials=3", f"model.overrides.journal={tmp_path / 'journal'}")
     assert len({json.loads(line)["pid"] for line in (tmp_path / "journal").read_text().splitlines()}) == 3

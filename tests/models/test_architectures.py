@@ -106,6 +106,7 @@ def test_a_size_shapes_its_tensor(choice, settings, name, shape):
 
 
 @pytest.mark.parametrize(("choice", "settings"), OUTPUTS)
+@pytest.mark.slow
 def test_a_setting_changes_the_logits_of_the_same_weights(choice, settings):
     model = build(choice, SHARP, *keys(settings))
     assert all(map(torch.equal, model.parameters(), plain(choice).parameters()))

@@ -127,6 +127,7 @@ def uncached(hub, folders, tmp_path):
     ("model", "status", "cause"),
     [("acme/open", 429, "answered 429"), ("acme/uncached", 503, "answered 503"), ("acme/open", None, "did not answer")],
 )
+@pytest.mark.slow
 def test_a_hub_in_trouble_is_asked_once_and_the_cache_serves(live, hub, uncached, impatient, model, status, cause):
     options = (*uncached[1:], f"backend.model={model}")
     usual = live(*options).finish()

@@ -62,6 +62,7 @@ def test_a_deep_model_stays_in_the_range_of_float16(init):
 
 
 @pytest.mark.parametrize("chosen", [("model=llama_tiny",), ("model=starcoder2_tiny",), *OWN_ATTENTION.values()])
+@pytest.mark.slow
 def test_a_saved_model_is_read_back_with_the_same_logits(chosen, tmp_path):
     model = build(*chosen, "backend.seed=7")
     model.save_pretrained(tmp_path, max_shard_size="200KB")

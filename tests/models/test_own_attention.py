@@ -30,6 +30,7 @@ def test_interleaved_rotation_equals_the_plain_one_on_reordered_weights(kernel):
         (("model=starcoder2_tiny", "model.scale_attn_weights=false", "model.initializer_range=0.1"), 1),
     ],
 )
+@pytest.mark.slow
 def test_a_scale_equals_the_plain_one_on_scaled_queries(kernel, overrides, scale):
     model, plain = build(*overrides, attn_implementation=kernel), build(overrides[0])
     plain.load_state_dict(model.state_dict())
@@ -50,6 +51,7 @@ def test_without_rotation_the_order_of_earlier_tokens_is_lost(kernel):
 
 @kernels
 @pytest.mark.parametrize("layers", [[0], [1], [0, 1]])
+@pytest.mark.slow
 def test_a_global_layer_is_the_unwindowed_models_and_the_other_the_windowed_ones(kernel, layers):
     sharp = "model.initializer_range=0.2"
     model = build(*WINDOWED, sharp, f"model.global_attn_layers={layers}", attn_implementation=kernel)

@@ -177,6 +177,7 @@ def test_those_in_subfolders_are_named(start, llama, lora, tmp_path):
         start(f"backend.model={folder}/adapters")
 
 
+@pytest.mark.slow
 def test_from_the_hub_and_then_from_its_cache(start, empty_hub, llama, lora, tmp_path, monkeypatch):
     alone = edited(lora[0], tmp_path / "alone", base_model_name_or_path="acme/base")
     both = edited(alone, shutil.copytree(llama, tmp_path / "both"))

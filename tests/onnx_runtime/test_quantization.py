@@ -63,6 +63,7 @@ def test_the_remedy_for_drift_is_a_setting_that_was_not_tried(config, remedy):
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.slow
 def test_scaling_inside_the_products_changes_no_output(ort, monkeypatch, tmp_path, per_channel):
     folder = readers.save(tmp_path / "model", "BertForSequenceClassification", ["a", "b"], initializer_range=0.1)
     model, _ = readers.load(folder)
@@ -88,6 +89,7 @@ def test_static_quantizes_with_stored_ranges(ort, static):
     assert_close_but_not_equal(logits(scenario), expected)
 
 
+@pytest.mark.slow
 def test_each_method_of_calibration_gives_ranges_of_its_own(ort, static):
     """So few values have no 99.999th percentile below their largest, hence the lower ones."""
     methods = [

@@ -47,6 +47,7 @@ def test_other_types(start, llama, name, settings, layers):
 
 @pytest.mark.parametrize("model", ["llama", "t5"])
 @pytest.mark.parametrize("name", ["PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING"])
+@pytest.mark.slow
 def test_virtual_tokens_reach_generate(start, request, model, name):
     def first_logits(scenario):
         return scenario.call(return_dict_in_generate=True, output_logits=True).logits[0]

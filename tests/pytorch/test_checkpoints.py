@@ -58,6 +58,7 @@ def test_sampling_brings_the_checkpoints_filters_with_it(start, llama, tmp_path)
     assert "work: top_p=0.9. " in said(scenario, "checkpoint_decoding")
 
 
+@pytest.mark.slow
 def test_what_the_user_chose_is_in_the_header_with_no_warning(bench, llama):
     options = "scenario.generate_kwargs={use_cache:false,num_beams:2,do_sample:true,top_p:0.5}"
     run = bench(f"backend.model={llama}", options, "scenario.new_tokens=2", "scenario.efficiency=false", *QUICK)

@@ -25,6 +25,7 @@ def longer(scenario, length):
 
 @pytest.mark.parametrize("method", ["forward", "generate"])
 @pytest.mark.parametrize("target", ["forward", "model", "regions"])
+@pytest.mark.slow
 def test_every_target_reaches_every_method(start, small, target, method):
     options = (f"scenario.method={method}", "scenario.new_tokens=2")
     expected = start(small, *options).call()[0]
@@ -115,6 +116,7 @@ def test_skipped_cuda_graphs_are_a_warning_on_a_gpu(start, small, monkeypatch):
     assert "without CUDA graphs" in said(scenario, "cuda_graphs_skipped")
 
 
+@pytest.mark.slow
 def test_compiling_while_timed_is_a_warning(start, small):
     scenario = start(small, FORWARD, *COMPILE, "backend.torch_compile_target=regions")
     with scenario.engine.watching():

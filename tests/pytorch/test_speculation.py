@@ -135,7 +135,6 @@ def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
         ((LOOKUP, "scenario.input_shapes.batch_size=2"), "Set scenario.input_shapes.batch_size=1"),
         ((LOOKUP, "scenario.generate_kwargs.num_beams=2"), "Set scenario.generate_kwargs.num_beams=1"),
         ((LOOKUP, "scenario.generate_kwargs.use_cache=false"), "Set scenario.generate_kwargs.use_cache=true"),
-        ((LOOKUP, "scenario.stop=natural", "scenario.generate_kwargs.stop_strings=[a]"), "tokens past .*stop_strings"),
         ((LOOKUP, "backend.draft_model={llama}"), "would both propose tokens"),
         (("backend.draft_model={bert}",), "backend.draft_model: .* Name one that generates"),
         (("backend.draft_model={t5}",), "vocabulary of 128 tokens and the model one of 256"),
@@ -145,6 +144,11 @@ def test_a_draft_with_another_vocabulary_proposes_through_text(start, tmp_path):
 )
 def test_what_cannot_work_is_refused_before_the_load(refusal, llama, bert, t5, overrides, words):
     assert re.search(words, refusal(llama, *(text.format(llama=llama, bert=bert, t5=t5) for text in overrides)))
+
+
+def test_a_stop_string_is_refused(refusal, tmp_path):
+    words = (LOOKUP, "scenario.stop=natural", "scenario.generate_kwargs.stop_strings=[a]")
+    assert "may accept tokens past" in refusal(with_tokenizer(tmp_path / "model", "abcdef"), *words)
 
 
 def test_lookup_keeps_within_learned_positions(start, refusal, tmp_path):

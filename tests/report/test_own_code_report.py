@@ -1,9 +1,11 @@
 """A result of the user's own code has no task, tokens, dtype or weights."""
 
+import pytest
 from support.browser import chromium, visiting
 from support.commands import QUICK
 
 
+@pytest.mark.slow
 def test_a_callable_is_swept_shown_and_reported(command, bench, tmp_path):
     (tmp_path / "mine.py").write_text("import time\ndef nap(ms):\n    return lambda: time.sleep(ms / 1000)\n")
     run = command("-m", "model=custom", "backend=python", "model.factory=mine.py:nap", "model.kwargs.ms=1,5", *QUICK)

@@ -90,6 +90,7 @@ def test_a_wrong_interpolation_is_refused_before_any_job(bench, stand_in, key, s
 @pytest.mark.parametrize(
     ("chosen", "count", "seen"), [("3,2", None, "3,2"), (None, None, None), ("3,2", 1, "3"), ("", 1, "")]
 )
+@pytest.mark.slow
 def test_a_local_job_sees_the_gpus_that_the_user_chose(bench, tmp_path, monkeypatch, chosen, count, seen):
     """The worker's interpreter is a script that notes what it was given."""
     python = tmp_path / "python"

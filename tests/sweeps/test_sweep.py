@@ -118,6 +118,7 @@ def test_the_fork_servers_death_is_survived(known, tmp_path):
     assert methods == ["forkserver"] * 2
 
 
+@pytest.mark.slow
 def test_a_library_that_one_point_imports_is_not_in_the_next(shared_launcher, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
 

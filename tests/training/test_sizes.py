@@ -55,6 +55,7 @@ def test_the_activations_of_the_users_module_are_exact():
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.slow
 def test_checkpointing_lowers_the_activations_and_adds_no_counted_work(of_llama, attention):
     plain, again = (of_llama(f"backend.attn_implementation={attention}", *keys) for keys in ([], [CHECKPOINTING]))
     assert again.activations < plain.activations / 3 and again.effective["checkpointed_modules"] == 2

@@ -73,6 +73,7 @@ def test_the_winner_within_the_bounds_is_confirmed_against_the_config_and_can_be
     assert steadybench.load(tmp_path / "again")[0].settings["model.kwargs.ms"] == 4
 
 
+@pytest.mark.slow
 def test_the_race_drops_points_says_which_keys_mattered_and_has_a_page(tune, bench, tmp_path):
     outcome = tune(*NAP, "model.kwargs.ms=4,16", "model.kwargs.tag=1,2,3,4", *FASTEST)
     assert outcome.answer["verdict"] == "tie" and outcome.best["overrides"][0] == "model.kwargs.ms=4", outcome.out
@@ -88,6 +89,7 @@ def test_the_race_drops_points_says_which_keys_mattered_and_has_a_page(tune, ben
         assert visit.traces("#verdict-1 .chart")
 
 
+@pytest.mark.slow
 def test_a_point_that_stalls_or_crashes_in_its_turns_does_not_win(tune, tmp_path):
     ways = ["ms:2,model.kwargs.stall:80", f"ms:1,model.kwargs.fault:'{tmp_path / 'ran'}'", "ms:3"]
     space = "together=" + ",".join(f"{{model.kwargs.{way}}}" for way in ways)
@@ -131,7 +133,8 @@ def test_an_equal_point_is_not_called_the_config_and_its_command_stays_whole():
     assert lines[0] == "Tie: a=1 is as good as any." and lines[-1].endswith(" ".join(best.command))
 
 
-@pytest.mark.parametrize("room", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("room", [3, 1])
+@pytest.mark.slow
 def test_heats_shrink_to_the_workers_that_fit(tune, monkeypatch, tmp_path, room):
     alive, enter = [], Heat.enter
     monkeypatch.setattr(Heat, "enter", lambda heat, entrant: (alive.append(len(heat.players)), enter(heat, entrant)))
@@ -171,6 +174,7 @@ def test_a_budget_that_ends_gives_the_leader_and_no_interval(tune):
     assert "The budget ended" in outcome.out and (outcome.folder / "best.yaml").exists()
 
 
+@pytest.mark.slow
 def test_a_bound_on_a_percentile_gets_its_calls_and_may_leave_no_point(tune):
     assert tune(*NAP, "model.kwargs.ms=1,3", *FASTEST, "--budget", "0.001").best
     outcome = tune(*NAP, "model.kwargs.ms=1,3", "model.kwargs.stall=30", *FASTEST, "--where", "latency.p90<25ms")
@@ -180,6 +184,7 @@ def test_a_bound_on_a_percentile_gets_its_calls_and_may_leave_no_point(tune):
     assert [len(trial["ranks"][0]["calls"]) for trial in near.trials] in ([20] * 3, [20])
 
 
+@pytest.mark.slow
 def test_memory_is_an_objective_too(tune):
     outcome = tune(*NAP, "model.kwargs.mib=100,0,30", "--minimize", "memory.peak")
     assert (outcome.answer["verdict"], outcome.best["overrides"]) == ("winner", ["model.kwargs.mib=0"]), outcome.out
@@ -248,6 +253,7 @@ def test_a_large_space_is_sampled_and_its_best_is_found(x):
     assert min(seen.values()) < 10.5 and len(seen) <= 100 and not any(kind == "d" for *_, kind in seen)
 
 
+@pytest.mark.slow
 def test_an_interval_is_tuned_from_python(tune, tmp_path, capsys):
     overrides = [*NAP, "model.kwargs.ms=tag(log,interval(2.0,30.0))", f"output_dir={tmp_path / 'out'}"]
     found = steadybench.tune(overrides=overrides, minimize="latency", threshold=0.5, screen=8)

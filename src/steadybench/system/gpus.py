@@ -131,6 +131,6 @@ def is_exclusive(devices: Iterable[str]) -> bool:
 
 
 def uuids(env: Mapping[str, str], index: int | None = None) -> list[str]:
-    """Of GPUs that are known to be in use. Never none, so that one which NVML cannot list is not left out in silence."""
+    """Of GPUs that are known to be in use. Never none, so one that NVML cannot list is not left out in silence."""
     found = [gpu["uuid"] for gpu in visible(env)]
     return (found if index is None else found[index : index + 1]) or ["in use"]
