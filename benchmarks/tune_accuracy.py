@@ -11,6 +11,7 @@
     python benchmarks/tune_accuracy.py            what has been found so far
 
 Each outcome is appended to outcomes.jsonl, so the script goes on where it stopped. No two runs share data.
+On a CPU without bfloat16 units, `real` and `crowded` spend minutes on each point in that dtype.
 """
 
 import argparse
