@@ -1,7 +1,9 @@
 """Runs a grid and reports on it: the one way through, for the command and for the Python API."""
 
+import importlib
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from steadybench.analysis import ranking
@@ -13,6 +15,7 @@ from steadybench.config.serving import LOADS
 from steadybench.core import order, redact, store
 from steadybench.core.errors import EXIT_FAILED, EXIT_OK, EXIT_REFUSED
 from steadybench.core.files import write_atomically
+from steadybench.launchers.forkserver import end_head_start
 from steadybench.studies.bench import Bench
 from steadybench.studies.cluster import ClusterRunner
 from steadybench.studies.points import plan
@@ -40,6 +43,8 @@ class Execution:
         inline = isinstance(self._first.launcher, InlineConfig)  # bars would overwrite a debugger's prompt
         observer = Display(sys.stderr, bars=not inline)
         bench = Bench(observer, many=self.plan.trials > 1)
+        if self._queue:
+            end_head_start()
         runner = ClusterRunner(self.plan, bench, self._queue) if self._queue else Runner(self.plan, bench)
         try:
             with observer, bench:
@@ -48,6 +53,9 @@ class Execution:
                 if self.plan.repeats:
                     repeats = units.counted(self.plan.repeats, "point")
                     observer.tell(f"note: left out {repeats} equal to an earlier one.")
+                if len(self.plan) > 1:
+                    with suppress(Exception):  # now, while the fork server imports. `_write_page` tells of a failure
+                        importlib.import_module("steadybench.views.html.page")
                 runner.run()
         finally:
             self.results = runner.results

@@ -65,6 +65,15 @@ def _own_the_process(command: str) -> None:
     sys.stderr = _output(2, sys.stderr, _Unread)
 
 
+def _start_importing(command: str, words: list[str]) -> None:
+    sweeps = command == "run" and not {"-m", "--multirun"}.isdisjoint(words)
+    if (sweeps or command in ("gate", "tune", "bisect")) and {"-h", "--help"}.isdisjoint(words):
+        from steadybench.launchers import forkserver
+
+        atexit.register(forkserver.end_head_start)
+        forkserver.head_start(words)
+
+
 def _complain(heading: str, error: BaseException) -> None:
     lines = [f"{heading}{error}", *getattr(error, "__notes__", ())]
     print(redact.scrub("\n".join(lines)), file=sys.stderr)
@@ -79,6 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         require_posix()
         if arguments is None:
             _own_the_process(command)
+            _start_importing(command, words)
         code: int = importlib.import_module(f"steadybench.cli.{command}").main(words)
         sys.stdout.flush()
     except SteadybenchError as error:

@@ -8,7 +8,7 @@ from steadybench.config.experiment import Experiment
 from steadybench.config.schema import locate
 from steadybench.launchers.checkout import Checkouts
 from steadybench.launchers.checkout import Report as Report
-from steadybench.launchers.forkserver import ForkServers
+from steadybench.launchers.forkserver import ForkServers, end_head_start
 
 
 class Worker(ABC):
@@ -56,6 +56,7 @@ class Launchers:
     def start(self, experiment: Experiment, log: Path, report: Report = lambda event: None) -> Worker:
         """Raises PointFailure."""
         worker: Worker = locate(experiment.launcher.implementation)(self, experiment, log, report)
+        end_head_start()
         return worker
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ from steadybench.launchers.channel import Channel
 from steadybench.launchers.interpreter import Interpreter
 from steadybench.launchers.redirect import Checkout, redirect, top_modules
 from steadybench.measure.session import Progress, importing
-from steadybench.system import environment
+from steadybench.system import cpu, environment
 
 _START_SECONDS = 600
 _MOST_SERVERS = 3  # each holds the imported libraries, a few hundred MiB
@@ -37,17 +37,20 @@ class ServerGone(Exception):
 class ForkServer:
     """The parent's end of a new interpreter, or of another server's branch."""
 
-    def __init__(self, origin: "Interpreter | ForkServer") -> None:
+    def __init__(self, origin: "Interpreter | ForkServer", imports: Sequence[str] = ()) -> None:
         ours, theirs = socket.socketpair()
         self._control = Channel(ours)
         self._branches: dict[tuple[str, ...], ForkServer] = {(): self}  # by what more they have imported
         # What goes wrong in the imports is told by the worker that then makes them for itself.
         with theirs, open(os.devnull, "wb") as nowhere:
             self._process = origin.start(f"{__name__}.serve", [theirs.fileno()], nowhere.fileno())
+        checkout = None
+        if isinstance(origin, Interpreter):
+            imports, checkout = ("steadybench.scenarios.inference", *origin.libraries), origin.checkout
+        self._control.send([imports, checkout and asdict(checkout)])
 
-    def wait_until_ready(self, imports: Sequence[str], checkout: Checkout | None = None) -> None:
+    def wait_until_ready(self) -> None:
         try:
-            self._control.send([imports, checkout and asdict(checkout)])
             self.loaded: dict[str, str] = self._control.receive(time.monotonic() + _START_SECONDS)
         except (EOFError, TimeoutError):
             raise ServerGone from None
@@ -63,9 +66,9 @@ class ForkServer:
     def with_imports(self, imports: tuple[str, ...]) -> "ForkServer":
         """A branch that has these too. Where they make forking unsafe, each worker imports them for itself."""
         if imports not in self._branches:
-            self._branches[imports] = ForkServer(self)
+            self._branches[imports] = ForkServer(self, imports)
             try:
-                self._branches[imports].wait_until_ready(imports)
+                self._branches[imports].wait_until_ready()
             except ServerGone:
                 self._branches[imports].close()
                 self._branches[imports] = self
@@ -77,6 +80,25 @@ class ForkServer:
         if self._process:
             self._process.kill()
             self._process.wait()
+
+
+_ahead: dict[Interpreter, ForkServer] = {}
+
+
+def head_start(overrides: Sequence[str]) -> None:
+    """Let the usual server import on another core, while this process imports Hydra and composes the points.
+
+    It is a guess, and serves only a point whose `Interpreter` proves equal.
+    """
+    if sys.platform == "linux" and len(cpu.allowed_cores()) > 1:
+        usual = Interpreter.usual(overrides)
+        _ahead[usual] = ForkServer(usual)
+
+
+def end_head_start() -> None:
+    """A server that nobody took must not import beside a measurement, nor outlive the command."""
+    while _ahead:
+        _ahead.popitem()[1].close()
 
 
 class ForkServers:
@@ -119,10 +141,12 @@ class ForkServers:
             return self._live[interpreter]
         if len(self._live) >= _MOST_SERVERS:
             self._live.pop(next(iter(self._live))).close()
-        server = self._live[interpreter] = ForkServer(interpreter)
+        server = _ahead.pop(interpreter) if interpreter in _ahead else ForkServer(interpreter)
+        self._live[interpreter] = server
+        end_head_start()
         report(Progress("importing libraries"))
         try:
-            server.wait_until_ready(("steadybench.scenarios.inference", *interpreter.libraries), interpreter.checkout)
+            server.wait_until_ready()
         except ServerGone:
             self._unsafe.add(interpreter)
             raise

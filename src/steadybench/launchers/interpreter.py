@@ -13,6 +13,7 @@ from typing import Self
 from steadybench.config.backend import BackendConfig
 from steadybench.config.experiment import Experiment
 from steadybench.config.launcher import ProcessConfig
+from steadybench.config.model import ModelConfig
 from steadybench.core.errors import PointFailure
 from steadybench.launchers.redirect import Checkout
 from steadybench.system import cpu, gpus
@@ -35,14 +36,14 @@ def device_variables(backend: BackendConfig, env: Mapping[str, str]) -> dict[str
     return variables
 
 
-def worker_environment(experiment: Experiment) -> dict[str, str]:
-    merged = {
-        **dict.fromkeys((*_FOR_THE_LOG, "HF_HUB_DISABLE_TELEMETRY"), "1"),
-        **os.environ,
-        **experiment.launcher.env,
-    }
+def _environment(backend: BackendConfig, own: Mapping[str, str | None]) -> dict[str, str]:
+    merged = {**dict.fromkeys((*_FOR_THE_LOG, "HF_HUB_DISABLE_TELEMETRY"), "1"), **os.environ, **own}
     env = {name: value for name, value in merged.items() if value is not None}
-    return env | device_variables(experiment.backend, env)
+    return env | device_variables(backend, env)
+
+
+def worker_environment(experiment: Experiment) -> dict[str, str]:
+    return _environment(experiment.backend, experiment.launcher.env)
 
 
 def devices_of(experiment: Experiment) -> list[str]:
@@ -115,6 +116,12 @@ class Interpreter:
         env = worker_environment(experiment)
         command = (*_numactl(config, env), config.python or sys.executable)
         return cls(command, tuple(sorted(env.items())), os.getcwd(), _cores(config), experiment.model.libraries)
+
+    @classmethod
+    def usual(cls, overrides: Sequence[str]) -> Self:
+        """That of a transformers model under the default launcher."""
+        env = _environment(BackendConfig(device="cpu" if "backend.device=cpu" in overrides else None), {})
+        return cls((sys.executable,), tuple(sorted(env.items())), os.getcwd(), (), ModelConfig.libraries)
 
     def start(self, entry: str, descriptors: Sequence[int], output: int) -> subprocess.Popen[bytes]:
         """Call the function at `entry` with the descriptors, in a session that the terminal's signals do not reach."""

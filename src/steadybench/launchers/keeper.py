@@ -60,6 +60,7 @@ def keep(channel_fd: int, lifeline_fd: int) -> NoReturn:
         status = os.waitpid(pid, 0)[1]
     _kill_orphans()
     memory.sweep(pid)
+    os.closerange(1, 3)  # or the log's reader would wait for this process's memory to be torn down
     lifeline.send({"exit": STOPPED_FOR_MEMORY if starved else os.waitstatus_to_exitcode(status)})
     os._exit(0)
 

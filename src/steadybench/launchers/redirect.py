@@ -55,7 +55,8 @@ def place_of(module: object) -> str | None:
 def top_modules() -> dict[str, str]:
     """A file of each top-level package that has been imported."""
     places = ((name.partition(".")[0], place_of(module)) for name, module in reversed([*sys.modules.items()]))
-    return {name: place for name, place in places if place and name not in ("steadybench", *sys.stdlib_module_names)}
+    known = sys.stdlib_module_names | {"steadybench"}
+    return {name: place for name, place in places if place and name not in known}
 
 
 class _Editable:

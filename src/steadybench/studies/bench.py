@@ -19,6 +19,7 @@ from steadybench.core import redact, store
 from steadybench.core.errors import PointFailure
 from steadybench.core.result import Call, Result, Trial
 from steadybench.launchers.base import Launchers, Report
+from steadybench.launchers.forkserver import end_head_start
 from steadybench.launchers.interpreter import devices_of
 from steadybench.launchers.process import ProcessWorker
 from steadybench.measure.session import Progress, Stage
@@ -271,13 +272,18 @@ class Bench(AbstractContextManager["Bench"]):
     def start(self, entrant: Entrant) -> Player:
         return Player(entrant, self._launchers, self.observer.progress)
 
+    def waits(self, event: Progress) -> None:
+        """For another command, which may be measuring."""
+        end_head_start()
+        self.observer.progress(event)
+
     def holding(self, experiment: Experiment) -> AbstractContextManager[None]:
         """Keeps other commands that share the output folder off the point's devices."""
         if not experiment.launcher.waits_for_device:
             return nullcontext()
         detail = "another command is measuring into this output folder"
         waiting = Progress("waiting for the device", detail=detail, stage=Stage.WAITING)
-        return store.holding_devices(experiment.folder, devices_of(experiment), lambda: self.observer.progress(waiting))
+        return store.holding_devices(experiment.folder, devices_of(experiment), lambda: self.waits(waiting))
 
     def ask(self, entrant: Entrant, job: str, **arguments: Any) -> list[Any]:
         """Each rank's answer to a job that measures nothing, from a worker of its own. Raises EntrantFailure."""

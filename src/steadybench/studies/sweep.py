@@ -69,7 +69,7 @@ class Runner:
         point = self._plan.source[position]
         experiment, folder = point.experiment, folder_of(point.experiment)
         waiting = Progress("waiting for another command on this point", stage=Stage.WAITING)
-        with folder.held(lambda: self._observer.progress(waiting), alone=not experiment.launcher.spans_nodes):
+        with folder.held(lambda: self.bench.waits(waiting), alone=not experiment.launcher.spans_nodes):
             if experiment.refusal:
                 result = assemble(experiment, point.command, [], ("unsupported", experiment.refusal))
                 folder.save_failure(result)

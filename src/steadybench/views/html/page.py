@@ -31,6 +31,7 @@ from steadybench.views.sweep import footnotes
 
 FILES = (store.RESULT, *findings.FILES)
 _SCRIPTS = ("page", "plot", "table", "scaling", "fronts", "bars", "series", "load", "point", "main")
+_TEMPLATES = {name: TEMPLATES.get_template(name) for name in TEMPLATES.list_templates()}  # compiled with the import
 _MARKS_IN_ALL, _FEWEST_MARKS, _MOST_MARKS = 150_000, 100, 2000  # of the charts of single points
 
 
@@ -149,7 +150,7 @@ class Report:
         if lead and lead.capacity and data["load"]:
             lead.charts, data["views"]["scaling"] = "load", []  # a search's loads are no grid
         packed = self._packed + self._packer.compress(_line(data)) + self._packer.flush()
-        page = TEMPLATES.get_template("page.html").render(
+        page = _TEMPLATES["page.html"].render(
             version=__version__,
             summary=self._summary(points),
             headline=lead.headline if lead else Line(said.headline if said else ""),
