@@ -34,6 +34,7 @@ ONLY_IN = {
     "numpy": ("hf", "engines", "analysis"),
     **dict.fromkeys(("hydra", "omegaconf"), ("compose",)),
     "rich": ("views",),
+    "msgspec": ("core.result", "engines.endpoint", "studies", "views"),  # a model's worker may lack it
     "submitit": ("launchers",),
     "unittest": (),
 }

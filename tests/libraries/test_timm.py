@@ -21,7 +21,7 @@ from steadybench.core.errors import Unsupported
 ROOT = Path(__file__).parents[2]
 RESNET = "timm/resnet18.a1_in1k"
 PACKAGES = ("torch==2.14.1", "torchvision==0.29.1", "timm==1.0.32")
-PINNED_AS_HERE = ("accelerate", "msgspec", "transformers")
+PINNED_AS_HERE = ("accelerate", "transformers")
 
 # Prints the largest difference between the logits of the timed calls and those of timm alone.
 AGAINST_TIMM = """

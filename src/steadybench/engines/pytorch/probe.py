@@ -3,14 +3,14 @@
 Whatever else runs can only slow a sample down, so the fastest of many short ones stands for the machine.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import msgspec
 import torch
 
 from steadybench.core import cache, files
@@ -106,11 +106,12 @@ def measure(session: Session, device: str, dtype: str, threads: int) -> dict[str
     return best | {"busy": where.type == "cpu" and taken / use["wall"] - spare > 0.25}
 
 
-class _Probed(msgspec.Struct):
+@dataclass
+class _Probed:
     flops: float
     bandwidth: float
     busy: bool
-    measured_at: float = msgspec.field(default_factory=lambda: time.time())
+    measured_at: float = field(default_factory=lambda: time.time())
 
 
 class Machine:
@@ -146,14 +147,15 @@ class Machine:
         path = cache.entry("limits", self._key | {"dtype": dtype}, lambda folder: None) / "limits.json"
         with files.locked(path.with_suffix(".lock")):
             old = _Probed(0, 0, busy=True, measured_at=0)
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                old = msgspec.json.decode(path.read_bytes(), type=_Probed)
+            with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+                kept = json.loads(path.read_bytes())
+                old = _Probed(float(kept["flops"]), float(kept["bandwidth"]), kept["busy"], float(kept["measured_at"]))
             if not (again or (old.busy and time.time() - old.measured_at > _RETRY_SECONDS)):
                 return old
             new = _Probed(**self._probe(dtype))
             new.flops, new.bandwidth = max(old.flops, new.flops), max(old.bandwidth, new.bandwidth)
             new.busy &= old.busy
-            files.write_atomically(path, msgspec.json.encode(new))
+            files.write_atomically(path, json.dumps(asdict(new)).encode())
             return new
 
     def _probe(self, dtype: str) -> Any:
