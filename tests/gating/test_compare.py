@@ -190,3 +190,25 @@ def test_the_noise_of_all_points_and_sides_makes_one_line(save, compare):
     assert "the baseline's and the candidate's times" in line
     assert sorted(line.partition("(")[2].partition(")")[0].split(", ")) == ["busy", "timing_drift", "unsteady"]
     assert [remark["code"] for remark in outcome.verdict["warnings"]].count("doubtful_times") == 3
+
+
+def test_a_run_with_more_trials_replaces_the_one_that_had_too_few(save, compare):
+    for side in ("old", "new"):
+        save(side, [1.0], created_at="2026-01-01T00:00:00+00:00")
+        save(side, settings={"scenario.trials": 5}, created_at="2026-01-02T00:00:00+00:00")
+    outcome = compare()
+    assert (outcome.code, len(outcome.verdict["points"])) == (0, 1)
+
+
+def test_a_point_with_two_partners_is_refused_and_not_called_missing(save, compare):
+    save("old")
+    for dtype in ("float16", "bfloat16"):
+        save("new", settings={"backend.torch_dtype": dtype})
+    outcome = compare("--ignore", "backend.torch_dtype")
+    assert outcome.code == 2 and "2 of the candidate's are the same point" in outcome.err
+
+
+def test_a_metric_that_no_study_can_judge_is_refused(save, compare):
+    save("old"), save("new")
+    outcome = compare("--metric", "train.last_loss")
+    assert outcome.code == 2 and "cannot be judged" in outcome.err

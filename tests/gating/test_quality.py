@@ -204,3 +204,8 @@ def test_efficiency_is_judged_only_when_it_is_named(bench, classifier, tmp_path)
     assert stored.ok["metrics"]["efficiency.flops"]["value"]
     assert "efficiency." not in bench("compare", stored.folder, stored.folder).out
     assert "efficiency.flops" in bench("compare", stored.folder, stored.folder, "--metric=efficiency.flops").out
+
+
+@pytest.mark.slow
+def test_a_gate_of_an_evaluation_says_that_it_timed_nothing(gate):
+    assert "Only scores were judged" in gate("scenario.batch_size=3", *EVALUATION).out

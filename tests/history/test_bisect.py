@@ -14,6 +14,7 @@ from support.records import rank
 from support.repos import POINT, napper
 
 from steadybench.analysis.bisected import is_bad
+from steadybench.cli import gate
 from steadybench.studies.bench import EntrantFailure
 from steadybench.studies.match import Match
 
@@ -258,3 +259,19 @@ def test_sigkill_at_any_moment_leaves_the_repository_alone_and_the_bisection_res
         wait_for(lambda: not family.alive(), 30)
         assert repository.snapshot() == before
     assert commits[5][:10] in subprocess.run(words, env=env, capture_output=True, text=True).stdout.split("\n")[0]
+
+
+def test_the_line_to_go_on_pins_the_ends_and_no_value_that_is_spelt_like_one(bisect, world, repository, tmp_path):
+    commits = world.add(100, 10)
+    repository.git("tag", "nightly", commits[1])
+    (tmp_path / "nightly.yaml").write_text("defaults: [steadybench]\n")
+    stopped = bisect(commits[0], "-cd", tmp_path, "-cn", "nightly", "nightly", "--budget=0.000001")
+    assert f"-cn nightly {commits[1]} " in stopped.out.splitlines()[-1]
+
+
+def test_the_steps_are_composed_for_all_the_metrics_that_the_ends_were(bisect, world, monkeypatch):
+    asked, own = [], gate.matchups
+    monkeypatch.setattr(gate, "matchups", lambda *given: asked.append(given[-1].costs) or own(*given))
+    commits = world.add(100, 0, 10)
+    assert bisect(commits[0], commits[-1], LATENCY, "--metric=forward.throughput").answer["first_bad"] == commits[2]
+    assert len(asked) > 2 and all(costs == ["forward.latency", "forward.throughput"] for costs in asked)

@@ -26,6 +26,7 @@ from steadybench.views.tune import summary
 
 OWN = ("model=custom", "backend=python")
 NAP = (*OWN, f"model.factory={naps.__file__}:nap")
+MLP = ("model=custom", f"model.factory={Path(naps.__file__).with_name('factories.py')}:mlp")
 FASTEST = ("--minimize", "latency", "--threshold", "50%")  # wide enough for any machine that runs the tests
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -238,8 +239,7 @@ def test_unequal_work_is_ranked_by_throughput_against_the_first_point(tune, know
 
 @pytest.mark.slow
 def test_a_counted_objective_needs_no_heat_and_a_bound_turns_drift_on(tune, llama, tmp_path):
-    mlp = ("model=custom", f"model.factory={Path(naps.__file__).with_name('factories.py')}:mlp")
-    words = (*mlp, "backend.torch_dtype=float32,bfloat16", "--minimize", "memory.weights")
+    words = (*MLP, "backend.torch_dtype=float32,bfloat16", "--minimize", "memory.weights")
     loose, tight = (tune(*words, "--where", f"quality.output_error<{most}") for most in (0.1, 1e-5))
     assert (loose.best["overrides"], loose.best["interval"]) == (["backend.torch_dtype=bfloat16"], [0.5, 0.5])
     assert (tight.best["overrides"], tight.answer["heats"]) == (["backend.torch_dtype=float32"], 0)
@@ -306,3 +306,17 @@ def test_points_that_ran_stand_before_those_that_could_not(tune, llama):
     words = (f"backend.model={llama}", "quantization=onnx_int8,none,bnb_nf4", "scenario.method=forward")
     points = tune(*words, "--minimize", "memory.weights", "--where", "memory.weights<300KiB").answer["points"]
     assert [point["fate"] for point in points] == ["leader", "out_of_bounds", "unsupported"]
+
+
+@pytest.mark.slow
+def test_nothing_is_a_percentage_of_a_score_of_zero(tune):
+    outcome = tune(*MLP, "backend.torch_dtype=float32,bfloat16", "--minimize", "quality.output_error")
+    assert [(point["value"] > 0, point["gain"]) for point in outcome.answer["points"]] == [(False, 0), (True, None)]
+
+
+@pytest.mark.slow
+def test_a_tune_of_a_score_whose_budget_ends_says_so(tune):
+    outcome = tune(
+        *MLP, "backend.torch_dtype=bfloat16,float16,float32", "--minimize=quality.output_error", "--budget=0.001"
+    )
+    assert outcome.code == 3 and "The budget ended" in outcome.out and "resume=true" in outcome.out

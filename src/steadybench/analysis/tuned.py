@@ -79,6 +79,7 @@ class Tuning:
     command: list[str] = field(default_factory=list)
     created_at: str = ""
     interrupted: bool = False
+    is_complete: bool = True  # whether every point had its chance
 
     @property
     def exit_code(self) -> int:

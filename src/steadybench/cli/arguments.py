@@ -33,6 +33,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
+    def flags_with_values(self) -> set[str]:
+        return {flag for action in self._actions if action.nargs != 0 for flag in action.option_strings}
+
     def add_repeatable(self, *flags: str, metavar: str, help: str) -> None:
         self.add_argument(*flags, action="append", default=[], metavar=metavar, help=help)
 

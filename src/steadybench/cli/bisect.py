@@ -4,6 +4,7 @@ import argparse
 import math
 import shlex
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from steadybench.analysis.bisected import Bisection
@@ -43,6 +44,7 @@ def _options(arguments: list[str]) -> argparse.Namespace:
     options.overrides = [word for word in options.overrides if word not in options.ends]
     if len(options.ends) != 2:
         parser.error(f"Give two commits, GOOD and BAD, and not {len(options.ends)}")
+    options.with_values = parser.flags_with_values()
     return options
 
 
@@ -71,7 +73,11 @@ def _how_to_resume(arguments: list[str], options: argparse.Namespace, study: Bis
     """With hashes, since a branch may move. A gate that ran out of time starts again, so it needs more."""
     answer = study.answer
     pinned = dict(zip(options.ends, (answer.good, answer.bad), strict=True))
-    words = [pinned.get(word) or redact.scrub_override(word) for word in arguments if not word.startswith("resume=")]
+    words = [
+        pinned[word] if word in pinned and before not in options.with_values else redact.scrub_override(word)
+        for before, word in pairwise(["", *arguments])
+        if not word.startswith("resume=")
+    ]
     words += [] if answer.interrupted else [f"--budget={math.ceil(2 * options.budget + study.lacking)}"]
     command = shlex.join(["bench", "bisect", *words, "resume=true"])
     return document.Line(f"What was measured is kept.{about_secrets(command)} To go on:", "cyan", "next", command)

@@ -117,7 +117,8 @@ class Bisect:
                 return verdict
         except StoreError:
             pass
-        matchups = [each for each in self._matchups(old, new, criteria) if self.answer.point in (None, each.label)]
+        composed = self._matchups(old, new, self._criteria if self._criteria.costs else criteria)  # as the ends were
+        matchups = [each for each in composed if self.answer.point in (None, each.label)]
         baseline, candidate = (f"{commit[:10]} {git.subject(self._repository, commit)}" for commit in (old, new))
         verdict = Verdict(baseline, candidate)
         _Gate(matchups, criteria, limits or self._limits, verdict, home).judge(self._bench)
@@ -138,13 +139,14 @@ class Bisect:
         self._chosen = chosen = max(
             (found for found in worse if found.metric == worse[0].metric), key=lambda found: abs(found.change or 0)
         )
-        if chosen.bound is not None and chosen.reason:
+        if chosen.bound is not None and chosen.candidate is not None and chosen.reason:
             answer.notes.append(
                 f"GOOD does not keep the bound on {chosen.metric}. Give an older GOOD, or another bound."
             )
             raise _Stop("undecided")
         answer.point, answer.metric, self._reading = chosen.point, chosen.metric, next(iter(chosen.moved), "")
         answer.change = self._change(ends)
+        self._judged = {found.metric for found in ends.comparisons if found.point == chosen.point}
         if others := dict.fromkeys(found.metric for found in worse if found.metric != chosen.metric):
             answer.notes.append(
                 f"BAD is also worse in {', '.join(others)}. To follow one of those, name it in --metric."
@@ -175,7 +177,7 @@ class Bisect:
             return Criteria(named={name: criteria.threshold_of(name)}, points=points)
         limit = min(criteria.threshold_of(name), _MOST * abs(whole or math.inf))
         # A leak grows with the calls, so a meter reads what it read at the ends only after the same work.
-        names = criteria.costs if definition(name).metered else [name]
+        names = [cost for cost in criteria.costs if cost in self._judged] if definition(name).metered else [name]
         return Criteria(limit, dict.fromkeys(names, limit))
 
     def _noise(self, ends: Verdict, whole: float | None) -> float:

@@ -58,8 +58,7 @@ def _check(matchups: Sequence[Matchup], criteria: Criteria) -> None:
         if not any(name in offer.scores for offer in offers):
             raise ConfigError(f"{name} needs {what_gives(name)}. Set that, or leave the score out.")
     for name in criteria.costs:
-        if (metric := definition(name)).unfit:
-            raise ConfigError(f"--metric {name} cannot be judged: {metric.unfit}.")
+        metric = definition(name)
         if name.startswith("efficiency.") and not any(offer.method and offer.work for offer in offers):
             raise ConfigError(f"--metric {name} needs scenario.latency and scenario.efficiency. Set both to true.")
         if all(lacking := [offer.lacks(metric) for offer in offers]):
@@ -156,6 +155,8 @@ class _Point:
         shares = points * max(1, scored + played)  # scores and costs each get half of a point's share
         if matchup.scored_by and not scored:
             self._remark("not_applicable", f"{matchup.scored_by} was not judged: --metric names no score.")
+        if not (played or criteria.named):
+            self._remark("not_applicable", "Only scores were judged. --metric forward.latency times the model too.")
         if scored:
             if len(results := self._score()) < len(SIDES):
                 return

@@ -17,11 +17,12 @@ import msgspec
 from steadybench.analysis.history import causes, steps
 from steadybench.analysis.history.series import Change, History, Night, Series
 from steadybench.analysis.rows import grouped
+from steadybench.analysis.verdicts.contrast import heeded
 from steadybench.analysis.verdicts.criteria import Criteria
 from steadybench.config.experiment import role_of
 from steadybench.config.schema import Role
 from steadybench.core import redact, store
-from steadybench.core.errors import ConfigError, StoreError, suggest
+from steadybench.core.errors import StoreError
 from steadybench.core.metrics import definition, is_score
 from steadybench.core.result import SCHEMA_VERSION, Commit, Cpu, Gpu, Memory, Metric, Result
 from steadybench.system import environment
@@ -108,11 +109,7 @@ def _is_swept(values: list[str]) -> bool:
 
 def _points(results: list[_Read], ignored: Sequence[str]) -> list[tuple[dict[str, Any], list[_Read]]]:
     """Each point's settings and its results. How long and with what it was measured may change along the way."""
-    keys = dict.fromkeys(key for result in results for key in result.settings)
-    for prefix in ignored:
-        if not (under := [key for key in keys if f"{key}.".startswith(f"{prefix}.")]):
-            raise ConfigError(f"--ignore {prefix} is set in none of the results. {suggest(prefix, keys, 'keys')}")
-        keys = {key: None for key in keys if key not in under}
+    keys = heeded((key for result in results for key in result.settings), ignored)
     own = [key for key in keys if role_of(key) is Role.IDENTITY]
 
     def by(chosen: list[str], results: list[_Read]) -> Iterable[list[_Read]]:

@@ -116,7 +116,7 @@ def _about_rivals(tuning: Tuning, names: Names) -> Iterator[Line]:
         yield Line(f"As good, to within {100 * tuning.threshold:g}%: {others}.")
     elif rival := next((point for point in tuning.points if point.fate == "finalist" and point.interval), None):
         yield Line(f"The runner-up, {names.of(rival.overrides)}, {_than(tuning.objective, rival.gain or 0)} that.")
-    if tuning.verdict == "undecided" and is_score(tuning.objective) and not tuning.interrupted:
+    if tuning.verdict == "undecided" and is_score(tuning.objective) and tuning.is_complete and not tuning.interrupted:
         yield Line("These examples cannot tell the leaders apart. Score more of them, or raise --threshold.", "yellow")
     elif tuning.verdict == "undecided" and not any(found.limited_by == "client" for found in tuning.capacities):
         cause = "It was interrupted" if tuning.interrupted else "The budget ended"
@@ -132,7 +132,7 @@ def _about_keys(tuning: Tuning, names: Names) -> Iterator[Line]:
         for key in sorted(keys[mattered], key=lambda key: key.gain or 0):
             values = ", ".join(map(setting_text, _settings(key.overrides).values()))
             cost = f"is {_percent(-key.gain)} worse" if key.gain is not None else _BREAKS
-            parts.append(names.of_axis(key.name) + f" ({values} {cost})" * bool(mattered))
+            parts.append(names.of_axis(key.name) + f" ({values} {cost})" * bool(key.overrides))
         yield Line(f"{titles[mattered]}: {', '.join(parts)}.")
 
 

@@ -1,7 +1,7 @@
 """Which results are two sides of one point, and what differs between them apart from their figures."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from steadybench.analysis.rows import grouped
@@ -31,23 +31,31 @@ def _under(key: str, prefixes: Sequence[str]) -> bool:
     return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
+def heeded(settings: Iterable[str], ignored: Sequence[str]) -> list[str]:
+    """The keys that `--ignore` leaves. Raises ConfigError where it names none."""
+    keys = dict.fromkeys(settings)
+    for prefix in ignored:
+        if not any(_under(key, [prefix]) for key in keys):
+            raise ConfigError(f"--ignore {prefix} is set in none of the results. {suggest(prefix, keys, 'keys')}")
+    return [key for key in keys if not _under(key, ignored)]
+
+
 def _grouped(results: list[Result], roles: Sequence[Role] = (), ignored: Sequence[str] = ()) -> dict[str, list[Result]]:
     kept = ({k: v for k, v in without(result.settings, *roles).items() if not _under(k, ignored)} for result in results)
     return grouped(zip((json.dumps(settings, sort_keys=True) for settings in kept), results, strict=True))
 
 
 def newest(results: list[Result]) -> list[Result]:
-    return [max(group, key=lambda result: result.created_at) for group in _grouped(results).values()]
+    """A point that was run again with more trials replaces itself."""
+    alike = _grouped(results, ignored=["scenario.trials"]).values()
+    return [max(group, key=lambda result: result.created_at) for group in alike]
 
 
 def pair_up(
     old: list[Result], new: list[Result], ignored: Sequence[str]
 ) -> tuple[list[tuple[Result, Result]], list[Result], list[Result]]:
     """The pairs, then the results of each side that have no partner, or more than one."""
-    keys = dict.fromkeys(key for result in (*old, *new) for key in result.settings)
-    for prefix in ignored:
-        if not any(_under(key, [prefix]) for key in keys):
-            raise ConfigError(f"--ignore {prefix} is set in none of the results. {suggest(prefix, keys, 'keys')}")
+    heeded((key for result in (*old, *new) for key in result.settings), ignored)
     paired = []
     # Equal settings pair first. Those left may differ in how long they were measured, and then in where they ran.
     for roles, prefixes in (
@@ -60,6 +68,11 @@ def pair_up(
         for key in [key for key, group in before.items() if len(group) == len(after.get(key, ())) == 1]:
             paired.append((before.pop(key)[0], after.pop(key)[0]))
         old, new = ([result for group in groups.values() for result in group] for groups in (before, after))
+    if ignored and (both := next(filter(after.__contains__, before), None)):
+        raise ConfigError(
+            f"With --ignore {' '.join(ignored)}, {len(before[both])} of the baseline's results and {len(after[both])} "
+            "of the candidate's are the same point, so it is unclear which to compare. Name the folders of two points."
+        )
     return paired, old, new
 
 

@@ -85,6 +85,8 @@ class Criteria:
         for name in self.named:
             if name not in known:
                 raise ConfigError(f"--metric {name} is not a metric. {suggest(name, known, 'metrics')}")
+            if unfit := definition(name).unfit:
+                raise ConfigError(f"--metric {name} cannot be judged: {unfit}.")
 
     @property
     def scores(self) -> list[str]:

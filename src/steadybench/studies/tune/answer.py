@@ -30,7 +30,8 @@ def _key(name: str, best: Candidate, contest: Contest, gaps: dict[Candidate, Gap
     measured = {each: gaps[each] for each in near if each in gaps}
     if worse := [each for each, gap in measured.items() if gap.low > 0 and gap.value > limit]:
         worst = max(worse, key=lambda each: gaps[each].value)
-        return Key(name, True, worst.choice.picks[name], worst.standing.gain)
+        gain = worst.standing.gain
+        return Key(name, True) if gain is None else Key(name, True, worst.choice.picks[name], gain)
     if barred := [each for each in near if each not in gaps]:
         return Key(name, True, barred[0].choice.picks[name])
     same = all(gap.value <= limit and gap.high < 2 * limit for gap in measured.values())
@@ -83,6 +84,7 @@ def conclude(answer: Tuning, contest: Contest, goal: Goal) -> Candidate | None:
     gaps = {each: contest.gap(each, best) for each in everyone if each.is_eligible and each.itself.is_eligible}
     gaps |= {e: contest.gap(e, best) for e in everyone if e.standing.fate == "hopeless" and e.value(contest.metric)}
     is_confirmed = not heats or all(heats.standings[CONFIRM].heats(each.name, best.name) for each in rivals)
+    answer.is_complete = contest.is_complete
     if contest.is_complete and is_confirmed:
         answer.verdict = race.verdict(map(gaps.__getitem__, rivals), limit)
     if answer.verdict != "undecided":
@@ -91,7 +93,8 @@ def conclude(answer: Tuning, contest: Contest, goal: Goal) -> Candidate | None:
         answer.verdict = "tie" if close else "winner"
     for each, gap in gaps.items():
         standing = each.standing
-        standing.gain, standing.interval = _gain(contest.metric, gap, -1)
+        if best.value(contest.metric) or not each.value(contest.metric):  # there is no share of 0
+            standing.gain, standing.interval = _gain(contest.metric, gap, -1)
         standing.heats = sum(stage.heats(each.name) for stage in heats.standings.values()) if heats else 0
         if not (contest.is_exact or gap.heats or each is best):
             standing.interval = None
