@@ -23,7 +23,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 unless_found = $(if $(shell command -v $(2)),,$(1)/bin/$(2))
 
 test-all: lint lint-workflows .venv/.llama-cpp $(call unless_found,$(LLAMA),llama-server)
-	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin" $(PYTEST)
+	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin" $(PYTEST) --no-loadscope-reorder
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
