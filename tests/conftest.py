@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ os.environ["HF_MODULES_CACHE"] = _MODULES.name
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["STEADYBENCH_CACHE"] = _CACHE.name
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests run side by side, and spinning threads would starve them
+signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a shell's background job ignores it
 for _name in ("torchao", "torch.utils._pytree"):  # importing torchao logs the GPU kernels that it lacks
     logging.getLogger(_name).addFilter(lambda record: record.levelno > logging.WARNING)
 

@@ -15,8 +15,8 @@ def test_every_metric_is_in_the_manual():
     assert [name for name in METRICS if f"{name.removeprefix('quality.')}`" not in manual] == []
 
 
-def test_a_gate_accepts_every_metric_by_name():
-    criteria = Criteria.parse("5%", list(METRICS))
+def test_a_gate_accepts_every_metric_by_name_but_the_two_that_are_no_cost():
+    criteria = Criteria.parse("5%", sorted(METRICS.keys() - {"train.last_loss", "serve.cached_share"}))
     criteria.require_known()
     assert "compile.latency" in criteria.costs
 
