@@ -35,7 +35,7 @@ def compare(overrides, turns):
         for _ in range(turns):
             for name in random.sample(list(scenarios), len(scenarios)):
                 times[name].append(scenarios[name].loop.call()["latency"])
-        real = scenarios["eager"].backend.workload.inputs["attention_mask"].astype(bool)
+        real = scenarios["eager"].engine.workload.inputs["attention_mask"].astype(bool)
         expected, found = (scenarios[name].call().last_hidden_state.cpu()[real] for name in ("eager", "fused"))
         effective = scenarios["fused"].finish()["effective"]
         if not effective["bettertransformer"]:
