@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import pytest
 from support import records
 
 from steadybench.analysis.verdicts.criteria import Criteria
+from steadybench.core.errors import ConfigError
 from steadybench.core.metrics import METRICS, Definition, definition
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -16,9 +18,12 @@ def test_every_metric_is_in_the_manual():
 
 
 def test_a_gate_accepts_every_metric_by_name_but_the_two_that_are_no_cost():
-    criteria = Criteria.parse("5%", sorted(METRICS.keys() - {"train.last_loss", "serve.cached_share"}))
-    criteria.require_known()
-    assert "compile.latency" in criteria.costs
+    assert "compile.latency" in Criteria.parse("5%", list(METRICS)).costs
+    refused = {"train.last_loss", "serve.cached_share"}
+    Criteria.parse("5%", sorted(METRICS.keys() - refused)).require_known()
+    for name in refused:
+        with pytest.raises(ConfigError, match="cannot be judged"):
+            Criteria.parse("5%", [name]).require_known()
 
 
 def test_one_row_is_enough_to_store_show_filter_sort_and_compare_a_metric(bench, tmp_path, monkeypatch):

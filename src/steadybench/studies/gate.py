@@ -156,7 +156,7 @@ class _Point:
         if matchup.scored_by and not scored:
             self._remark("not_applicable", f"{matchup.scored_by} was not judged: --metric names no score.")
         if not (played or criteria.named):
-            self._remark("not_applicable", "Only scores were judged. --metric forward.latency times the model too.")
+            self._remark("not_applicable", "Only scores were judged. For both, name a score and a time in --metric.")
         if scored:
             if len(results := self._score()) < len(SIDES):
                 return
