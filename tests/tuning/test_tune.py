@@ -20,6 +20,7 @@ from steadybench.studies import match
 from steadybench.studies.bench import Heat
 from steadybench.studies.tune import goal
 from steadybench.studies.tune.heats import Heats
+from steadybench.studies.tune.screen import Screen
 from steadybench.system import cgroup
 from steadybench.views import document
 from steadybench.views.tune import summary
@@ -196,6 +197,15 @@ def test_a_stored_sweep_is_the_screen_and_an_interrupted_tune_goes_on(tune, benc
     second = bench(*shlex.split(first.out.partition("To go on: bench ")[2].splitlines()[0]))
     assert second.code == 0 and second.out.startswith("Winner: ms=2 takes"), second.out
     assert len(before) == 2 and heats(second)[:2] == before and "heat 1" not in second.err
+
+
+def test_a_tune_that_is_interrupted_before_it_has_a_leader_is_not_complete(tune, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Screen, "run", interrupted)
+    outcome = tune(*NAP, "model.kwargs.ms=2,8", *FASTEST)
+    assert (outcome.code, outcome.answer["verdict"], outcome.answer["is_complete"]) == (130, "undecided", False)
 
 
 def test_a_budget_that_ends_gives_the_leader_and_no_interval(tune):

@@ -72,6 +72,7 @@ def conclude(answer: Tuning, contest: Contest, goal: Goal) -> Candidate | None:
     everyone, heats, limit = list(contest.everyone.values()), contest.heats, contest.limit
     everyone.sort(key=lambda each: each.value(contest.metric) is None)  # a long table is cut at its end
     answer.objective, answer.heats = contest.metric, sum(heats.played.values()) if heats else 0
+    answer.is_complete = contest.is_complete
     for each in everyone:
         each.standing.value = each.value(contest.metric)
     answer.points = [each.standing for each in everyone]
@@ -84,7 +85,6 @@ def conclude(answer: Tuning, contest: Contest, goal: Goal) -> Candidate | None:
     gaps = {each: contest.gap(each, best) for each in everyone if each.is_eligible and each.itself.is_eligible}
     gaps |= {e: contest.gap(e, best) for e in everyone if e.standing.fate == "hopeless" and e.value(contest.metric)}
     is_confirmed = not heats or all(heats.standings[CONFIRM].heats(each.name, best.name) for each in rivals)
-    answer.is_complete = contest.is_complete
     if contest.is_complete and is_confirmed:
         answer.verdict = race.verdict(map(gaps.__getitem__, rivals), limit)
     if answer.verdict != "undecided":
