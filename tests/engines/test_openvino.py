@@ -39,8 +39,9 @@ def test_drift_sees_the_rounding_of_the_cache(run):
     ids = np.random.default_rng(0).integers(3, 256, (2, 40))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     expected = run("pytorch").engine.predict(inputs)["logits"]
-    found = [run("openvino", f"backend.kv_cache_type={kind}").engine.predict(inputs) for kind in ("f32", "u8", "u4")]
-    errors = [np.abs(each["logits"] - expected).mean() for each in found]
+    exact = "backend.torch_dtype=float32"  # where OpenVINO picks bfloat16, that rounding hides the cache's
+    found = [run("openvino", exact, f"backend.kv_cache_type={kind}") for kind in ("f32", "u8", "u4")]
+    errors = [np.abs(each.engine.predict(inputs)["logits"] - expected).mean() for each in found]
     assert 25 * errors[0] < 5 * errors[1] < errors[2]
 
 
