@@ -1,5 +1,8 @@
 """The keys of backend=openvino, each by what the engine then reports."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support import models, zoo
@@ -17,6 +20,20 @@ def test_an_encoder_gives_pytorchs_outputs_at_any_shape_or_at_one(exact, bert):
         np.testing.assert_allclose(logits(scenario), expected, atol=1e-5)
         assert scenario.engine.effective()["static_shapes"] == reshape
     assert "the model has no cache" in said(scenario, "not_applicable")
+
+
+def test_an_interrupt_is_no_crash_after_two_engines_have_ended_out_of_turn():
+    script = """
+import signal
+from steadybench.engines.openvino import graph
+
+cores = [graph.core(), graph.core()]
+assert all([core.get_property("CPU", "FULL_DEVICE_NAME") for core in cores])
+del cores[0], cores[0]
+signal.raise_signal(signal.SIGINT)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.endswith("KeyboardInterrupt\n"), done
 
 
 @slow

@@ -15,7 +15,7 @@ from steadybench.measure.session import Progress, Session
 
 def compress(session: Session, target: str, path: str) -> dict[str, Any]:
     """Job."""
-    config, model = session.experiment.quantization, graph.read(ov.Core(), Path(path))
+    config, model = session.experiment.quantization, graph.read(Path(path))
     assert isinstance(config, OpenVinoQuantization)
     if graph.integers(graph.describe(model)):
         raise quantized_already(path)

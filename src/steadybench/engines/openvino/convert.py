@@ -56,9 +56,8 @@ def _make_stateful(model: Any, pairs: dict[str, str]) -> None:
 def _saved(model: Any, target: str, dtype: str) -> tuple[Any, dict[str, Any]]:
     """A request that runs the file in float32, and the file's facts."""
     ov.save_model(model, target, compress_to_fp16=dtype != "float32")
-    core = ov.Core()
-    saved = graph.read(core, Path(target))
-    return core.compile_model(saved, "CPU", _EXACT).create_infer_request(), graph.describe(saved)
+    saved = graph.read(Path(target))
+    return graph.core().compile_model(saved, "CPU", _EXACT).create_infer_request(), graph.describe(saved)
 
 
 def decoder(session: Session, target: str, dtype: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class OpenVinoEngine(FileEngine):
     @classmethod
     def open(cls, session: Session, file: ReadyFile) -> tuple[Artifact, Declared]:
         file.needs(file.path.with_suffix(".bin").name)
-        facts = graph.describe(graph.read(graph.core(), file.path))
+        facts = graph.describe(graph.read(file.path))
         declared = Declared.of_graph(session, file, facts["inputs"], facts["has_cache"])
         return Artifact(file.path, facts, file.fingerprint()), declared
 
@@ -78,8 +78,7 @@ class OpenVinoEngine(FileEngine):
             self.session.note("backend.reshape", "a decoder's cache changes its shape")
         if config.kv_cache_type and not has_cache:
             self.session.note("backend.kv_cache_type", "the model has no cache")
-        self._core = graph.core()
-        self._core.get_property(config.ov_device, "FULL_DEVICE_NAME")  # loading its plug-in is no part of the load
+        graph.core().get_property(config.ov_device, "FULL_DEVICE_NAME")  # loading its plug-in is no part of the load
         for inputs in [batch.inputs for batch in self.workload.batches] or [self.workload.inputs]:
             self._feed(inputs)  # refuses a shape that the graph does not take
 
@@ -95,7 +94,7 @@ class OpenVinoEngine(FileEngine):
         }
         given = {name: value for name, value in (properties | config.ov_config).items() if value is not None}
         try:
-            return self._core.compile_model(model, config.ov_device, given)
+            return graph.core().compile_model(model, config.ov_device, given)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -103,7 +102,7 @@ class OpenVinoEngine(FileEngine):
             raise Unsupported(f"OpenVINO cannot compile the model: {graph.words(error)}. {step}.") from error
 
     def load(self) -> None:
-        model = graph.read(self._core, self.artifact.path)
+        model = graph.read(self.artifact.path)
         if self.generates:
             graph.keep_last_logits(model)
         elif self.config.reshape and not self.artifact.facts["has_cache"]:
@@ -126,7 +125,7 @@ class OpenVinoEngine(FileEngine):
     def _scorer(self) -> Any:
         """It takes any shape, and gives the logits of every token."""
         if self.generates or self.config.reshape:
-            return self._compiled(graph.read(self._core, self.artifact.path)).create_infer_request()
+            return self._compiled(graph.read(self.artifact.path)).create_infer_request()
         return self._request
 
     def predict(self, inputs: Inputs) -> dict[str, Array]:
@@ -157,9 +156,12 @@ class OpenVinoEngine(FileEngine):
                 "Remove backend.torch_dtype.",
             )
         found = self.about_file() | {name: facts[name] for name in ("parameters", "tensor_types")}
-        found |= {"device": device.lower(), "device_name": self._core.get_property(device, "FULL_DEVICE_NAME").strip()}
-        found |= {"file": str(self.artifact.path), "build": graph.version(), "dtype": dtype}
         found |= {
+            "device": device.lower(),
+            "device_name": graph.core().get_property(device, "FULL_DEVICE_NAME").strip(),
+            "file": str(self.artifact.path),
+            "build": graph.version(),
+            "dtype": dtype,
             "threads": chosen("INFERENCE_NUM_THREADS"),
             "static_shapes": not self.compiled.input(0).partial_shape.is_dynamic,
         }

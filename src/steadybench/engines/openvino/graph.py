@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,17 @@ import openvino.opset13 as ops
 
 _SMALLEST_WEIGHT = 256  # numbers; smaller constants are shapes and scalars
 _CARRIERS = ("Convert", "Subtract", "Multiply", "Reshape")  # between packed weights and their product
-core, version = ov.Core, ov.get_version
+version = ov.get_version
+
+
+@cache
+def core() -> Any:
+    """The process's only one, which is never freed.
+
+    With AVX-512, each installs a stack for signals and puts the previous one back when it is freed. Two that are freed
+    out of turn leave a freed stack in place, and the next Ctrl-C is a segmentation fault.
+    """
+    return ov.Core()
 
 
 def plain(value: Any) -> Any:
@@ -35,10 +46,10 @@ def words(error: Exception) -> str:
     return cause(Exception(" ".join(lines)) if lines else error)
 
 
-def read(core: Any, path: Path) -> Any:
+def read(path: Path) -> Any:
     """The weights are mapped, and not read."""
     try:
-        return core.read_model(path)
+        return core().read_model(path)
     except RuntimeError as error:
         if re.search("unsupported opset|Cannot create|doesn't contain the operation", str(error)):
             raise Unsupported(
