@@ -4,8 +4,8 @@
     python benchmarks/serving_gate.py --summary  what has been found so far
 
 The models are the first layers of SmolLM2-135M, with a smaller vocabulary so that the layers take most of the time.
-The token time is judged, which that layer makes 10% longer; memory would give it away. Two gates run at once, each
-with its servers on one core. The script goes on where it stopped.
+The token time is judged, which that layer makes 10% or more longer; memory would give it away. Two gates run at
+once, each with its servers on one core. The script goes on where it stopped.
 """
 
 import argparse
